@@ -1,0 +1,1 @@
+"""Run benchmarks on GPU hosts."""

@@ -1,0 +1,5 @@
+import sys
+
+from benchfleet.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""Entry point. Only the chosen command's module is imported, so that quick commands start quickly."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from benchfleet_proto import __version__
+from benchfleet_proto.errors import BenchfleetError, InputError
+
+COMMANDS = {
+    "Run jobs": {
+        "run": "submit a job file or a command, follow it, and print the results",
+        "submit": "submit and return at once",
+        "wait": "wait for jobs to end",
+        "cancel": "cancel jobs",
+        "retry": "submit finished jobs again",
+    },
+    "Look at jobs": {
+        "jobs": "list jobs",
+        "show": "show a job's attempts, diagnosis and metrics",
+        "logs": "print a job's output, exactly",
+        "why": "explain why a job waits, where it went, and why it was retried or not",
+        "events": "follow the cluster's events",
+    },
+    "Look after the fleet": {
+        "nodes": "list nodes and their GPUs",
+        "topo": "show the links between a node's GPUs",
+        "drain": "give a node or a GPU no new jobs",
+        "resume": "lift a drain or a quarantine",
+    },
+    "Work on files, with no cluster": {
+        "classify": "name the cause of the failure in a log",
+        "triage": "sort a folder of logs from a shell-loop sweep",
+        "parse": "read the metrics in a benchmark's output",
+        "place": "choose GPUs on a saved topology",
+    },
+    "Run a cluster": {
+        "up": "start the private local cluster",
+        "down": "stop the private local cluster",
+        "install-nats": "install nats-server for this user",
+        "init": "write the configuration and credentials of a secured fleet",
+        "doctor": "check a cluster and this host, and say how to mend them",
+        "controller": "run the controller",
+    },
+}
+_SUMMARIES = {name: summary for group in COMMANDS.values() for name, summary in group.items()}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except BenchfleetError as error:
+        from benchfleet.cli.output import say
+
+        for line in f"benchfleet: {error}".split("\n"):
+            say(line)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has what it wanted (`| head`). Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return 0 if argv else InputError.exit_status
+    if argv[0] == "--version":
+        print(f"benchfleet {__version__}")
+        return 0
+    name, arguments = _split_command(argv)
+    module = importlib.import_module(f"benchfleet.cli.commands.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(
+        prog=f"benchfleet {name}",
+        description=_SUMMARIES[name][0].upper() + _SUMMARIES[name][1:] + ".",
+        epilog="examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.error = lambda message: _usage_error(name, message)  # type: ignore[method-assign, assignment]
+    module.add_arguments(parser)
+    if parser.get_default("takes_command") and "--" in arguments:
+        # argparse would drop a second `--`, which belongs to the job's command.
+        split = arguments.index("--")
+        args = parser.parse_intermixed_args(arguments[:split])
+        args.command = arguments[split + 1 :]
+    elif "--" in arguments:
+        args = parser.parse_args(arguments)
+    else:
+        args = parser.parse_intermixed_args(arguments)
+    return int(module.main(args))
+
+
+def _split_command(argv: list[str]) -> tuple[str, list[str]]:
+    """The command's name, and its arguments. Flags that most commands share may also stand before it."""
+    position = 0
+    while position < len(argv) - 1 and argv[position].partition("=")[0] in ("--server", "--creds", "--json"):
+        position += 2 if argv[position] in ("--server", "--creds") else 1
+    name = argv[min(position, len(argv) - 1)]
+    if name not in _SUMMARIES:
+        import difflib
+
+        nearest = difflib.get_close_matches(name, _SUMMARIES, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else "`benchfleet --help` lists them"
+        raise InputError(f"there is no command {name!r}; {hint}")
+    return name, argv[:position] + argv[position + 1 :]
+
+
+def _usage_error(name: str, message: str) -> None:
+    raise InputError(f"{message}\nsee `benchfleet {name} --help`")
+
+
+def _overview() -> str:
+    lines = ["usage: benchfleet COMMAND [options]", "", "Run benchmarks on GPU hosts."]
+    for title, group in COMMANDS.items():
+        lines += ["", f"{title}:", *(f"  {name:<14}{summary}" for name, summary in group.items())]
+    lines += ["", "example:", "  benchfleet run -- llama-bench -m model.gguf", "", "Every command has a --help."]
+    return "\n".join(lines)

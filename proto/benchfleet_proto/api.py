@@ -1,0 +1,177 @@
+"""What clients ask the controller, and what it answers. Every request is safe to send twice."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.record import JobRecord, JobState, Reason
+from benchfleet_proto.spec import JobSpec, Origin
+from benchfleet_proto.topology import Gpu
+
+NodeState = Literal["ready", "draining", "unhealthy", "lost"]
+GpuState = Literal["free", "busy", "foreign", "drained", "quarantined"]
+Id = Annotated[int, Meta(ge=0, le=2**53)]
+IdRange = tuple[Id, Id]
+"""The first and the last id."""
+Key = Annotated[str, Meta(min_length=1, max_length=128)]
+
+T = TypeVar("T")
+
+
+class Request(Struct, frozen=True, kw_only=True, tag=True):
+    version: int = FORMAT_VERSION
+
+
+class Reply(Struct, Generic[T], frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    value: T | None = None
+    error: str | None = None
+
+
+class Submit(Request, frozen=True, kw_only=True):
+    key: Key
+    """Random for each submission, so that sending it again makes no second one."""
+    spec: JobSpec
+    origin: Origin
+    dry_run: bool = False
+
+
+class Retry(Request, frozen=True, kw_only=True):
+    key: Key
+    job: Id
+    owner: Key
+
+
+class Pin(Struct, frozen=True):
+    """Where a job of `each` must run."""
+
+    node: str
+    gpus: tuple[int, ...] | None = None
+
+
+class Receipt(Struct, frozen=True, kw_only=True):
+    submission: int
+    count: int
+    """The jobs' ids run from `submission` to `submission + count - 1`."""
+    warnings: list[str] = []
+    pins: list[Pin] = []
+    """Only in the answer to a dry run."""
+
+    @property
+    def ids(self) -> range:
+        return range(self.submission, self.submission + self.count)
+
+
+class Resolve(Request, frozen=True, kw_only=True):
+    """Answered with the ranges of ids that the selectors stand for."""
+
+    selectors: list[str]
+    owner: Key
+    own_names_only: bool = False
+
+
+class ListJobs(Request, frozen=True, kw_only=True):
+    ranges: list[IdRange] | None = None
+    """None: every job, or the latest `recent`."""
+    recent: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    after: Id = 0
+
+
+class JobPage(Struct, frozen=True):
+    records: list[JobRecord]
+    more: bool
+
+
+class Unfinished(Request, frozen=True, kw_only=True):
+    ranges: list[IdRange]
+
+
+class Progress(Struct, frozen=True):
+    unfinished: list[IdRange]
+    running: int
+
+
+class Cancel(Request, frozen=True, kw_only=True):
+    """Answered with the ranges of ids that were still unfinished."""
+
+    ranges: list[IdRange]
+    owner: Key
+
+
+class ListNodes(Request, frozen=True, kw_only=True):
+    after: str = ""
+
+
+class GpuView(Gpu, frozen=True, kw_only=True):
+    state: GpuState = "free"
+    job: int | None = None
+    reason: str | None = None
+
+
+class NodeView(Struct, frozen=True, kw_only=True):
+    """A line of `nodes --json`."""
+
+    name: str
+    state: NodeState
+    reason: str | None = None
+    gpus: list[GpuView] = []
+    links: tuple[tuple[str, ...], ...] = ()
+    no_peer_access: tuple[tuple[int, int], ...] = ()
+    simulated: bool = False
+    slots: int = 1
+    jobs: list[int] = []
+    labels: dict[str, str] = {}
+    address: str = ""
+    disk_free: int | None = None
+    agent_version: str = ""
+
+
+class NodePage(Struct, frozen=True):
+    nodes: list[NodeView]
+    more: bool
+
+
+class SetDrained(Request, frozen=True, kw_only=True):
+    """Answered with the node. Resuming also lifts a quarantine."""
+
+    node: str
+    gpu: int | None = None
+    drained: bool
+    reason: Annotated[str, Meta(max_length=500)] = ""
+
+
+class GetStatus(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    controller_version: str
+    cluster: str
+    epoch: int
+    jobs: dict[JobState, int]
+    """Queued and running."""
+    nodes_heard: list[str]
+    """Nodes that have sent a beat to this controller and are not lost."""
+    dropped_messages: int
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """JSON on `benchfleet.events.<event>`. Events are not stored."""
+
+    version: int
+    event: str
+    time: str
+    job: int | None = None
+    submission: int | None = None
+    name: str | None = None
+    count: int | None = None
+    attempt: int | None = None
+    state: str | None = None
+    category: str | None = None
+    node: str | None = None
+    gpus: tuple[int, ...] | None = None
+    reason: Reason | None = None
+
+
+AnyRequest = Submit | Retry | Resolve | ListJobs | Unfinished | Cancel | ListNodes | SetDrained | GetStatus

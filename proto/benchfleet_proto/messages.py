@@ -1,0 +1,223 @@
+"""What agents and the controller tell each other, in MessagePack. Any message may be lost, late or repeated."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.record import StepRecord
+from benchfleet_proto.spec import JobSpec, Origin, Params
+from benchfleet_proto.topology import Topology
+
+MAX_CHUNK_BYTES = 256 * 1024
+QUIET_SECONDS = 5.0
+"""How long a log must stand still after an unrecoverable signature before the host ends the attempt."""
+KILL_GRACE_SECONDS = 3.0
+"""Between SIGTERM and SIGKILL."""
+
+Token = Annotated[str, Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+KillReason = Literal["cancelled", "hung", "peer_failed", "superseded"]
+StopReason = KillReason | Literal["timeout", "stalled", "start_failed", "not_ready", "lost"]
+
+
+class Gang(Struct, frozen=True):
+    hosts: list[str]
+    """Addresses, by rank."""
+    master_port: int
+
+
+class Assign(Struct, frozen=True, kw_only=True, tag=True):
+    """Run one rank of an attempt. It holds enough to rebuild the job, should the broker lose its store."""
+
+    token: Token
+    job: Count
+    submission: Count
+    attempt: Count
+    rank: Count = 0
+    gpus: tuple[int, ...] = ()
+    spec: JobSpec
+    """Without its matrix. The agent substitutes `params` and its own variables, in one pass."""
+    params: Params = {}
+    origin: Origin
+    gang: Gang | None = None
+
+
+class Kill(Struct, frozen=True, tag=True):
+    """End an attempt. One that the agent never received is reported as ended, and is refused from then on."""
+
+    token: Token
+    reason: KillReason
+    quiet_at: int | None = None
+    """If set: only once the steps' logs total this many bytes and have not grown for `QUIET_SECONDS`."""
+
+
+class Forget(Struct, frozen=True, tag=True):
+    """The attempt's end is stored, so its spool can go."""
+
+    token: Token
+
+
+class Resend(Struct, frozen=True, tag=True):
+    """The broker lost part of a log: ship each step again from its offset."""
+
+    token: Token
+    offsets: list[Count]
+
+
+class CheckHealth(Struct, frozen=True, tag=True):
+    """The attempt failed: run the host's health command, then report the exit again."""
+
+    token: Token
+
+
+class Describe(Struct, frozen=True, tag=True):
+    """The controller does not know this attempt: send its assignment back."""
+
+    token: Token
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    """The controller has this inventory, so beats can leave it out."""
+
+    inventory_digest: str
+    heartbeat_seconds: float
+
+
+class Probe(Struct, frozen=True, tag=True):
+    """Beat now, with the inventory."""
+
+
+class Refuse(Struct, frozen=True, tag=True):
+    """Another agent has this name."""
+
+    reason: str
+
+
+Order = Assign | Kill | Forget | Resend | CheckHealth | Describe | Welcome | Probe | Refuse
+
+
+class Orders(Struct, frozen=True, kw_only=True):
+    """On `subjects.orders`. An agent drops those of an older epoch of the same cluster."""
+
+    version: int = FORMAT_VERSION
+    cluster: str
+    epoch: int
+    session: str | None
+    """The agent process that they are for. None, for any, is valid only with `Probe`."""
+    orders: list[Order]
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    topology: Topology = Topology()
+    slots: Annotated[int, Meta(ge=1)] = 1
+    labels: dict[str, str] = {}
+    address: str = "127.0.0.1"
+    """Where the other ranks of a gang reach this host."""
+    driver_problem: str | None = None
+    """The host has GPUs, and their driver fails. It runs only jobs that ask for 0 GPUs."""
+    start_drained: bool = False
+    agent_version: str = ""
+
+
+class Condition(Struct, frozen=True, kw_only=True):
+    """What can change on a host between two beats."""
+
+    foreign: tuple[int, ...] = ()
+    """GPUs on which a process outside benchfleet computes."""
+    faults: dict[int, str] = {}
+    """GPUs that are lost or do not answer, with the cause."""
+    problem: str | None = None
+    """Why the host can run nothing: a failed health command, or a full disk."""
+
+
+class Held(Struct, frozen=True, kw_only=True):
+    token: Token
+    job: Count
+    attempt: Count
+    gpus: tuple[int, ...] = ()
+    cluster: str = ""
+    """The cluster that assigned it."""
+    ended: bool = False
+    """Its processes are gone."""
+
+
+class Heartbeat(Struct, frozen=True, kw_only=True):
+    """On `subjects.beats`: periodically, and at once after a reconnect, a probe or a change of condition."""
+
+    version: int = FORMAT_VERSION
+    incarnation: str
+    """The state folder's id and the boot id. What is missing under a new one may have run, so it is lost."""
+    session: str
+    """Random for each agent process."""
+    sequence: Count
+    """Rises with every beat and report of the session, so that a stale list of attempts can be told."""
+    cluster: str = ""
+    epoch: Count = 0
+    highest_job: Count = 0
+    inventory_digest: str
+    inventory: Inventory | None = None
+    condition: Condition = Condition()
+    disk_free: int | None = None
+    attempts: list[Held] = []
+
+
+class HostEvidence(Struct, frozen=True, kw_only=True):
+    """Something that the host saw during an attempt. It outranks the log."""
+
+    category: str
+    rule: str
+    """Such as `host.xid.79`."""
+    text: str
+    advice: str = ""
+    gpu: int | None = None
+    quarantine: bool = False
+    """The GPU is unfit for further work."""
+
+
+class Exit(Struct, frozen=True, kw_only=True, tag=True):
+    """A rank's end. Sent once its log is stored, and again with each beat until `Forget`."""
+
+    token: Token
+    steps: list[StepRecord] = []
+    """One for each step of the spec, in order, with the final length of its log. Empty if nothing is known."""
+    failed_step: Count | None = None
+    """The step that failed the attempt, or that was running when it was stopped."""
+    stop: StopReason | None = None
+    """Why benchfleet ended it or could not run it. None if it ended by itself."""
+    detail: str = ""
+    """A sentence on `stop`, such as the program that was not found, or which timeout passed."""
+    seconds: float = 0.0
+    workdir: str | None = None
+    evidence: list[HostEvidence] = []
+    survivors: bool = False
+    """Some process outlived SIGKILL, so the GPUs cannot be given out."""
+    health_unchecked: bool = False
+    """The host has a health command, which `CheckHealth` would run."""
+    log_blocked: bool = False
+    """The broker refuses the rest of the log. Shipping goes on until `Forget`."""
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """The answer to `Describe`."""
+
+    assignment: Assign
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """On `subjects.reports`."""
+
+    version: int = FORMAT_VERSION
+    session: str
+    sequence: Count
+    items: list[Exit | Offer]
+
+
+class LogChunk(Struct, frozen=True, kw_only=True):
+    """On `subjects.log`, stored by JetStream. Readers drop what they have and wait for what comes next."""
+
+    version: int = FORMAT_VERSION
+    step: Count
+    offset: Count
+    data: bytes

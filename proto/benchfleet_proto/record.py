@@ -1,0 +1,123 @@
+"""The job record: what `--json` prints and what subscribers receive. Programs rely on these names."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.categories import Action
+from benchfleet_proto.spec import Params
+
+MAX_RECORD_BYTES = 512 * 1024
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
+StepState = Literal["succeeded", "failed", "stopped", "skipped", "not_run"]
+"""`stopped`: ended by benchfleet. `skipped`: by `when` or `ranks`. `not_run`: the attempt ended before it."""
+
+
+class Reason(Struct, frozen=True):
+    """Why something was decided: a stable code for programs, and a sentence for people."""
+
+    code: str
+    text: str
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    category: str
+    action: Action
+    rule: str | None = None
+    evidence: str | None = None
+    line: int | None = None
+    signals: dict[str, int] = {}
+    """How many lines pointed to each category."""
+    advice: str = ""
+    rank: int | None = None
+    step: str | None = None
+
+
+class Metric(Struct, frozen=True, kw_only=True):
+    name: str
+    value: float | None
+    """None stands for NaN or infinity, which JSON cannot hold."""
+    stdev: float | None = None
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+    labels: dict[str, str] = {}
+    tool: str | None = None
+    step: str | None = None
+    partial: bool = False
+    """It comes from an attempt that did not succeed."""
+
+
+class StepRecord(Struct, frozen=True, kw_only=True):
+    name: str
+    state: StepState
+    rank: int = 0
+    exit_code: int | None = None
+    seconds: float = 0.0
+    peak_memory: int | None = None
+    log_bytes: int = 0
+    """The length of the stored log."""
+    dropped_bytes: int = 0
+    """Output left out of the middle of the log, because of its cap or a full disk."""
+
+
+class NodeShare(Struct, frozen=True, kw_only=True):
+    """What one rank of an attempt was given."""
+
+    node: str
+    gpus: tuple[int, ...] = ()
+    gpu_model: str | None = None
+    worst_link: str | None = None
+    simulated: bool = False
+
+
+class AttemptRecord(Struct, frozen=True, kw_only=True):
+    number: int
+    token: str
+    """Random. It names the attempt on the bus and in the log stream."""
+    nodes: list[NodeShare]
+    started_at: str
+    ended_at: str | None = None
+    exit_code: int | None = None
+    diagnosis: Diagnosis | None = None
+    workdir: str | None = None
+    steps: list[StepRecord] = []
+    metrics: list[Metric] = []
+    """Rows of an attempt that was retried. The last attempt's are the job's."""
+    telemetry: list[dict[str, object]] = []
+    placement: Reason | None = None
+    decision: Reason | None = None
+    """Why it was or was not retried."""
+    free: bool = False
+    """The host was at fault, so it does not count against `max_attempts`."""
+
+
+class JobRecord(Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    id: int
+    submission: int
+    """The id of the first job that was submitted with it."""
+    name: str
+    owner: str
+    state: JobState
+    params: Params = {}
+    repeat: int = 1
+    """Which repeat of its cell this is, from 1."""
+    command: str | list[str] | None = None
+    """As written in the spec. None for a job of several steps."""
+    submitted_at: str | None = None
+    ended_at: str | None = None
+    retry_of: int | None = None
+    reason: Reason | None = None
+    """Why it waits, or why it ended without success."""
+    attempts: list[AttemptRecord] = []
+    metrics: list[Metric] = []
+    warnings: list[str] = []
+    environment: dict[str, object] = {}
+
+
+def timestamp(unix_seconds: float) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

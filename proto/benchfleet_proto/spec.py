@@ -1,0 +1,153 @@
+"""What a user asks for, in its stored form: durations in seconds, sizes in bytes, one spelling of everything."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from benchfleet_proto.categories import Action
+
+MAX_JOBS_PER_SUBMISSION = 1_000_000
+MAX_SPEC_BYTES = 512 * 1024
+MAX_STEPS = 100
+MAX_GANG_NODES = 256
+MAX_ATTEMPTS = 100
+NAME_PATTERN = r"^[A-Za-z0-9._-]{1,128}\Z"
+
+Scalar = str | int | float | bool
+Param = Scalar | list[Scalar]
+Params = dict[str, Param]
+Condition = dict[str, list[Scalar]]
+"""Holds for a cell when each key has one of its listed values."""
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+Bytes = Annotated[int, Meta(ge=0)]
+GpuCount = Annotated[int, Meta(ge=0, le=1024)]
+LinkLimit = Literal["nvlink", "switch", "socket", "any"]
+
+
+class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    command: Annotated[str, Meta(min_length=1)] | Annotated[list[str], Meta(min_length=1)]
+    """A string runs under `sh`; a list runs as it is."""
+    timeout: Seconds | None = None
+    env: dict[str, str] = {}
+    background: bool = False
+    ready: str | None = None
+    """A URL that answers 2xx once a background step is ready for the next."""
+    ready_timeout: Seconds = 600.0
+    when: Condition = {}
+    ranks: Literal["all", "first", "others"] = "all"
+    on_error: Literal["stop", "continue"] = "stop"
+    always: bool = False
+
+
+class Resources(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    gpus: GpuCount | str | None = None
+    """The fewest that will do on each node, or `${key}`. None: 1 if any known node has GPUs, else 0."""
+    prefer_gpus: GpuCount | str | None = None
+    vram: Bytes = 0
+    total_vram: Bytes = 0
+    gpu_model: str | None = None
+    vendor: Literal["nvidia", "amd"] | None = None
+    on: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    disk: Bytes = 0
+    link: LinkLimit = "any"
+    nodes: Annotated[int, Meta(ge=1, le=MAX_GANG_NODES)] = 1
+    same_node: tuple[str, ...] = ()
+    exclusive: bool = False
+    each: Literal["node", "gpu", "pair"] | None = None
+    expect: Annotated[int, Meta(ge=1)] | None = None
+    pin_cpus: bool = True
+    on_drained: bool = False
+
+
+class Override(Struct, frozen=True, kw_only=True):
+    """One entry of a matrix's `set`."""
+
+    where: Condition
+    values: Params
+
+
+class Matrix(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    axes: dict[str, list[Params]] = {}
+    """For each axis, the parameters that each of its values sets. Globs are already expanded."""
+    exclude: list[Condition] = []
+    overrides: list[Override] = []
+
+
+class MetricPattern(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pattern: str
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+
+
+class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    metric: str
+    step: str | None = None
+    labels: dict[str, str] = {}
+    reduce: Literal["min", "max", "mean", "median", "sum", "first", "last"] | None = None
+    against: str | float | None = None
+    abs: float | None = None
+    rel: float | None = None
+    min: float | None = None
+    max: float | None = None
+    if_missing: Literal["fail", "skip"] = "fail"
+    on_fail: Literal["fail", "warn"] = "fail"
+
+
+class RuleSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A diagnosis rule that a job brings."""
+
+    id: str
+    pattern: str
+    category: str
+    example: str | None = None
+    advice: str = ""
+    strength: str = "specific"
+    unrecoverable: bool = False
+
+
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=NAME_PATTERN)]
+    steps: Annotated[list[Step], Meta(min_length=1, max_length=MAX_STEPS)]
+    """A job with one `command` has one step, named `main`."""
+    wrapper: list[str] = []
+    timeout: Seconds | None = None
+    queue_timeout: Seconds | None = None
+    stall_timeout: Seconds | None = None
+    cooldown: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    repeat: Annotated[int, Meta(ge=1, le=MAX_JOBS_PER_SUBMISSION)] = 1
+    priority: Annotated[int, Meta(ge=-1_000_000, le=1_000_000)] = 0
+    max_attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 3
+    max_parallel: Annotated[int, Meta(ge=1)] | None = None
+    path: list[str] = []
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    secrets: list[str] = []
+    matrix: Matrix | None = None
+    resources: Resources = Resources()
+    metrics: dict[str, MetricPattern] = {}
+    checks: list[Check] = []
+    rules: list[RuleSpec] = []
+    actions: dict[str, Action] = {}
+
+
+class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Who submitted, and from where."""
+
+    owner: Annotated[str, Meta(min_length=1, max_length=128)]
+    folder: str | None = None
+    search_env: dict[str, str] = {}
+    """PATH and its kin from the submitting shell. Sent only to the local cluster, which shares its files."""
+
+
+def param_text(value: Param) -> str:
+    """A parameter as it appears in a command, a variable or a table."""
+    if isinstance(value, list):
+        return " ".join(map(param_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def holds(condition: Condition, params: Params) -> bool:
+    # Compared as text, so that `--set fa=1` and `fa = 1` name the same cell.
+    return all(key in params and param_text(params[key]) in map(param_text, texts) for key, texts in condition.items())

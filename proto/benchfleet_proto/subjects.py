@@ -1,0 +1,67 @@
+"""Every subject and stream. The sender of a node's message is read from its subject, never from its body."""
+
+import re
+
+from benchfleet_proto.errors import InputError
+
+JOURNAL_STREAM = "BENCHFLEET_JOURNAL"
+LOGS_STREAM = "BENCHFLEET_LOGS"
+RESULTS_STREAM = "BENCHFLEET_RESULTS"
+SPECS_STREAM = "BENCHFLEET_SPECS"
+LEASE_BUCKET = "BENCHFLEET_LEASE"
+
+JOURNAL = "benchfleet.journal"
+SPECS = "benchfleet.specs"
+RESULTS = "benchfleet.results"
+EVENTS = "benchfleet.events"
+API = "benchfleet.api"
+BEATS = "benchfleet.beats"
+REPORTS = "benchfleet.reports"
+LOGS = "benchfleet.logs"
+ORDERS = "benchfleet.orders"
+
+ECHO = f"{BEATS}.~controller"
+"""The controller's own beat. No node can have this name."""
+
+CONTROLLER_INBOX = "benchfleet.inbox.controller"
+OPERATOR_INBOX = "benchfleet.inbox.operator"
+
+
+def node_inbox(node: str) -> str:
+    return f"benchfleet.inbox.node.{node_token(node)}"
+
+
+def check_node_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}", name):
+        raise InputError(f"{name!r} cannot name a node; use up to 128 letters, digits, '.', '_' and '-'")
+    return name
+
+
+def node_token(node: str) -> str:
+    """Host names have dots, which would split a subject. No name has a `~`, so this can be undone."""
+    return node.replace(".", "~")
+
+
+def sender(subject: str) -> str:
+    """The node that published a beat, a report or a log chunk."""
+    return subject.split(".")[2].replace("~", ".")
+
+
+def beats(node: str) -> str:
+    return f"{BEATS}.{node_token(node)}"
+
+
+def reports(node: str) -> str:
+    return f"{REPORTS}.{node_token(node)}"
+
+
+def orders(node: str) -> str:
+    return f"{ORDERS}.{node_token(node)}"
+
+
+def log(node: str, attempt_token: str) -> str:
+    return f"{LOGS}.{node_token(node)}.{attempt_token}"
+
+
+def result(name: str, state: str) -> str:
+    return f"{RESULTS}.{name.replace('.', '_')}.{state}"

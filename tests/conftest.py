@@ -1,0 +1,27 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.broker import Broker
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_environment(tmp_path, monkeypatch):
+    """No test may reach the cluster of whoever runs it."""
+    for name in [name for name in os.environ if name.startswith("BENCHFLEET_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("BENCHFLEET_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+
+@pytest.fixture
+def broker(tmp_path):
+    server = Broker(tmp_path / "broker").start()
+    yield server
+    server.kill()

@@ -1,0 +1,47 @@
+"""A real nats-server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+
+from tests.support.waiting import until
+
+
+def nats_server_path():
+    path = os.environ.get("TEST_NATS_SERVER") or shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert path, "no nats-server; `make test` installs one"
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Broker:
+    def __init__(self, folder, config="", binary=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.store = folder / "store"
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.config = config
+        self.binary = binary or nats_server_path()
+        self.process = None
+
+    def start(self):
+        config, log = self.folder / "nats.conf", self.folder / "nats.log"
+        config.write_text(self.config + "\n")
+        command = [self.binary, "-c", config, "-js", "-sd", self.store, "-a", "127.0.0.1", "-p", str(self.port)]
+        with log.open("w") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=output)
+        until(lambda: "Server is ready" in log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, log.read_text()
+        return self
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
