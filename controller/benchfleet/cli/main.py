@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from benchfleet_proto import __version__
 from benchfleet_proto.errors import BenchfleetError, InputError
@@ -84,7 +85,7 @@ def _dispatch(argv: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.error = lambda message: _usage_error(name, message)  # type: ignore[method-assign, assignment]
+    parser.error = lambda message: _usage_error(name, message)  # type: ignore[method-assign]
     module.add_arguments(parser)
     if parser.get_default("takes_command") and "--" in arguments:
         # argparse would drop a second `--`, which belongs to the job's command.
@@ -113,7 +114,7 @@ def _split_command(argv: list[str]) -> tuple[str, list[str]]:
     return name, argv[:position] + argv[position + 1 :]
 
 
-def _usage_error(name: str, message: str) -> None:
+def _usage_error(name: str, message: str) -> NoReturn:
     raise InputError(f"{message}\nsee `benchfleet {name} --help`")
 
 
