@@ -1,0 +1,75 @@
+"""Turns a matrix into its cells."""
+
+import math
+
+from benchfleet_proto.spec import Condition, Matrix, Params, param_text
+
+
+def cell_bound(matrix: Matrix | None) -> int:
+    """The number of cells before `exclude`, found without making any."""
+    return math.prod(map(len, matrix.axes.values())) if matrix else 1
+
+
+def cells(matrix: Matrix | None) -> list[Params]:
+    """Every cell, as nested loops over the axes would give them: the first axis is the outermost loop.
+
+    The journal stores a spec and an id range, so this order says which job is which and must never change.
+    `exclude` and `where` see only what the axes set. Overrides apply in order, so the last one wins.
+    """
+    if matrix is None:
+        return [{}]
+    conditions = [*matrix.exclude, *(override.where for override in matrix.overrides)]
+    start, axes = _masks(matrix, conditions)
+    partial: list[tuple[Params, int]] = [({}, start)]
+    for values, masks in zip(matrix.axes.values(), axes, strict=True):
+        choices = list(zip(values, masks, strict=True))
+        partial = [(cell | value, held & mask) for cell, held in partial for value, mask in choices]
+
+    excluded = (1 << len(matrix.exclude)) - 1
+    changes: dict[int, Params] = {0: {}}
+    kept = []
+    for cell, held in partial:
+        if not held & excluded:
+            if held not in changes:
+                changes[held] = _changes(matrix, held >> len(matrix.exclude))
+            cell.update(changes[held])
+            kept.append(cell)
+    return kept
+
+
+def _masks(matrix: Matrix, conditions: list[Condition]) -> tuple[int, list[list[int]]]:
+    """A bit for each condition: those that can hold at all, and those that each value of each axis leaves possible.
+
+    A cell then meets the conditions whose bits survive an AND, so a long `exclude` adds next to nothing per cell.
+    """
+    naming: dict[str, int] = {}
+    allowing: dict[tuple[str, str | None], int] = {}
+    for position, condition in enumerate(conditions):
+        for key, allowed in condition.items():
+            naming[key] = naming.get(key, 0) | 1 << position
+            for text in map(param_text, allowed):
+                allowing[key, text] = allowing.get((key, text), 0) | 1 << position
+
+    everything = possible = (1 << len(conditions)) - 1
+    unset = set(naming)
+    axes = []
+    for values in matrix.axes.values():
+        masks = [everything] * len(values)
+        for key in naming.keys() & {key for value in values for key in value}:
+            unset.discard(key)
+            for index, value in enumerate(values):
+                actual = param_text(value[key]) if key in value else None
+                masks[index] &= ~naming[key] | allowing.get((key, actual), 0)
+        axes.append(masks)
+    for key in unset:
+        possible &= ~naming[key]
+    return possible, axes
+
+
+def _changes(matrix: Matrix, held: int) -> Params:
+    changes: Params = {}
+    while held:
+        lowest = held & -held
+        changes.update(matrix.overrides[lowest.bit_length() - 1].values)
+        held ^= lowest
+    return changes
