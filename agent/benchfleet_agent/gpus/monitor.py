@@ -1,0 +1,57 @@
+"""What the agent asks of its host's GPUs."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from benchfleet_agent.gpus import visibility
+from benchfleet_agent.gpus.selection import restrict, select
+from benchfleet_proto.messages import HostEvidence
+from benchfleet_proto.topology import Topology
+
+
+class Monitor:
+    """A host whose GPUs never change: a simulated one. `HardwareMonitor` follows real ones."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.driver_problem: str | None = None
+        """Why GPUs that are on the PCI bus cannot be used."""
+        self.foreign: tuple[int, ...] = ()
+        """The GPUs that processes outside benchfleet are computing on."""
+        self.faults: dict[int, str] = {}
+        """The GPUs that are unfit for work, each with the reason."""
+
+    async def watch(self, on_change: Callable[[], object]) -> None:
+        """Run for ever, and call `on_change` whenever one of the four attributes has changed."""
+        await asyncio.Event().wait()
+
+    def environment(self, indices: Sequence[int]) -> dict[str, str | None]:
+        """The variables that show a job these GPUs and no other. None means unset."""
+        vendors = {gpu.index: gpu.vendor for gpu in self.topology.gpus}
+        vendor = vendors.get(indices[0]) if indices else None
+        return visibility.variables(vendor, [str(index) for index in indices], indices, set(vendors.values()))
+
+    def cpus(self, indices: Sequence[int]) -> set[int] | None:
+        """The CPUs to pin a job on these GPUs to, or None to leave it alone."""
+        return None
+
+    def mark(self, indices: Sequence[int]) -> str:
+        """Note the start of an attempt. The text stays valid across a restart of the agent."""
+        return ""
+
+    async def evidence(self, indices: Sequence[int], mark: str) -> list[HostEvidence]:
+        """What went wrong with these GPUs since the mark, the gravest first."""
+        return []
+
+    async def close(self) -> None:
+        """Let go of the drivers, without waiting for any call that hangs."""
+
+
+async def open_monitor(simulate: str | None, only: str | None, owns: Callable[[int], bool]) -> Monitor:
+    """Find the GPUs, or those that `only` names. `owns(pid)` says whether a process is of one of our attempts."""
+    if simulate is not None:
+        from benchfleet_proto.shapes import load_shape
+
+        topology = load_shape(simulate)
+        return Monitor(topology if only is None else restrict(topology, select(topology.gpus, only)))
+    return Monitor(Topology())
