@@ -1,0 +1,48 @@
+"""`benchfleet up`."""
+
+import argparse
+import os
+
+from benchfleet.cli.output import print_json, printable, say
+from benchfleet.deploy.local import LocalCluster
+
+EXAMPLES = [
+    "benchfleet up",
+    "benchfleet up --slots 4",
+    "benchfleet up --simulate host-a.topo --simulate host-b.topo",
+    "benchfleet up --reset",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--simulate",
+        action="append",
+        default=[],
+        metavar="SHAPE",
+        help="simulate a GPU host: a preset, a saved `nvidia-smi topo -m` or a line of `nodes --json`. "
+        "Repeat it for several hosts. It is remembered",
+    )
+    parser.add_argument("--slots", type=int, metavar="N", help="jobs at once on each host. It is remembered")
+    parser.add_argument("--reset", action="store_true", help="forget the earlier --simulate and --slots")
+    parser.add_argument("--json", action="store_true", help="print the server, credentials and nodes as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    cluster = LocalCluster()
+    started = cluster.up(args.simulate, args.slots, reset=args.reset)
+    plan = cluster.plan()
+    assert plan
+    if args.json:
+        creds = {"creds": cluster.credentials("operator"), "subscriber_creds": cluster.credentials("subscriber")}
+        paths = {key: str(path) for key, path in {"home": cluster.home, **creds}.items()}
+        print_json({"server": plan.url, **paths, "nodes": list(plan.hosts), "started": started})
+    else:
+        nodes = ", ".join(f"{node} (simulating {shape})" if shape else node for node, shape in plan.hosts.items())
+        print(printable(f"the local cluster {'is up' if started else 'was already up'} at {plan.url}, with {nodes}"))
+        print(printable(f"its logs and credentials are in {cluster.home}; `benchfleet down` stops it"))
+    if plan.simulate and not args.simulate:
+        say("the GPUs are simulated, as last time; `benchfleet up --reset` uses the real ones")
+    if os.environ.get("BENCHFLEET_SERVER"):
+        say("BENCHFLEET_SERVER is set, so other commands go to that cluster, not to this one")
+    return 0

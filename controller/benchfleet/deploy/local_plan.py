@@ -1,0 +1,64 @@
+"""What the local cluster remembers between starts."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.errors import InputError
+
+MAX_SIMULATED_HOSTS = 32
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    node: str
+    """Kept, as a laptop or a container that changes its name is still the same node."""
+    port: int = 0
+    simulate: tuple[str, ...] = ()
+    slots: int | None = None
+
+    @classmethod
+    def new(cls) -> "Plan":
+        name = re.sub(r"[^A-Za-z0-9_-]", "", os.uname().nodename.partition(".")[0]).lstrip("-")
+        return cls(node=name or "local")
+
+    @property
+    def url(self) -> str:
+        return f"nats://127.0.0.1:{self.port}"
+
+    @property
+    def shape(self) -> tuple[tuple[str, ...], int | None]:
+        return self.simulate, self.slots
+
+    @property
+    def hosts(self) -> dict[str, str | None]:
+        """Each node's name, and what it simulates."""
+        if len(self.simulate) > 1:
+            return {f"sim{number}": shape for number, shape in enumerate(self.simulate, 1)}
+        return {self.node: self.simulate[0] if self.simulate else None}
+
+    def changed(self, simulate: Sequence[str], slots: int | None, *, reset: bool) -> "Plan":
+        if len(simulate) > MAX_SIMULATED_HOSTS:
+            raise InputError(f"the local cluster simulates at most {MAX_SIMULATED_HOSTS} hosts")
+        if not all(shape.strip() for shape in simulate):
+            raise InputError("--simulate is empty; give it a preset or a file")
+        if slots is not None and slots < 1:
+            raise InputError("--slots must be 1 or more")
+        # The agents run in another folder than this command.
+        shapes = tuple(os.path.abspath(shape) if os.path.isfile(shape) else shape for shape in simulate)
+        if not reset:
+            shapes, slots = shapes or self.simulate, slots or self.slots
+        return msgspec.structs.replace(self, simulate=shapes, slots=slots)
+
+
+def read_plan(path: Path) -> Plan | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Plan)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}); delete it, which loses no job or result") from error

@@ -1,0 +1,69 @@
+"""The four roles, and the least that each must be allowed. Every list is an allow list."""
+
+import secrets
+from typing import Literal
+
+from msgspec import Struct
+
+from benchfleet_proto import subjects
+from benchfleet_proto.credentials import Credentials
+
+Role = Literal["controller", "agent", "operator", "subscriber"]
+
+_PUBLIC = [f"{subjects.RESULTS}.>", f"{subjects.EVENTS}.>"]
+
+
+class User(Struct, frozen=True, omit_defaults=True):
+    role: Role
+    password: str
+    node: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"agent.{self.node}" if self.node else self.role
+
+    def credentials(self, server: str, ca: str | None = None) -> Credentials:
+        return Credentials(server=server, node=self.node, user=self.name, password=self.password, ca=ca)
+
+
+def new_user(role: Role, node: str | None = None) -> User:
+    return User(role, secrets.token_hex(24), node and subjects.check_node_name(node))
+
+
+def staff() -> list[User]:
+    """A new user for each role but the agents'."""
+    return [new_user("controller"), new_user("operator"), new_user("subscriber")]
+
+
+def permissions(user: User) -> dict[str, list[str]]:
+    match user.role:
+        case "controller":
+            publish = ["benchfleet.>", "$JS.API.>", "$JS.ACK.>", "$JS.FC.>", f"$KV.{subjects.LEASE_BUCKET}.>"]
+            subscribe = ["benchfleet.>"]
+        case "agent":
+            assert user.node
+            publish = [subjects.beats(user.node), subjects.reports(user.node), subjects.log(user.node, "*")]
+            subscribe = [subjects.orders(user.node), f"{subjects.node_inbox(user.node)}.>"]
+        case "operator":
+            publish = [f"{subjects.API}.>", *_reading(subjects.LOGS_STREAM), *_reading(subjects.RESULTS_STREAM)]
+            publish.append(f"$JS.API.CONSUMER.DURABLE.CREATE.{subjects.RESULTS_STREAM}.*")
+            subscribe = [f"{subjects.OPERATOR_INBOX}.>", *_PUBLIC]
+        case "subscriber":
+            publish = _pulling(subjects.RESULTS_STREAM)
+            subscribe = ["_INBOX.>", *_PUBLIC]
+    return {"publish": publish, "subscribe": subscribe}
+
+
+def _pulling(stream: str) -> list[str]:
+    """Using a consumer that exists."""
+    return [f"$JS.API.CONSUMER.INFO.{stream}.*", f"$JS.API.CONSUMER.MSG.NEXT.{stream}.*", f"$JS.ACK.{stream}.>"]
+
+
+def _reading(stream: str) -> list[str]:
+    return [
+        f"$JS.API.STREAM.INFO.{stream}",
+        f"$JS.API.CONSUMER.CREATE.{stream}",
+        f"$JS.API.CONSUMER.CREATE.{stream}.>",
+        f"$JS.API.CONSUMER.DELETE.{stream}.*",
+        *_pulling(stream),
+    ]
