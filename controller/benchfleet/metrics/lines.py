@@ -1,0 +1,53 @@
+"""From bytes in any pieces to clean lines, with the same lines however the bytes were split."""
+
+import re
+from collections.abc import Iterator
+
+MAX_LINE_BYTES = 64 * 1024
+"""The rest of a longer line is not read."""
+
+_TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[()][0-9A-B])")
+_PREFIX = re.compile(
+    r"""(?:\s*+(?:
+        \[[\w.-]*+(?:,\d++)*+\](?:\[[\w.:-]++\])?<std(?:out|err)>:       # Open MPI
+      | \[(?:[A-Za-z_]*+\ ?\d++)\]:?                                     # torchrun, MPICH
+      | (?:\d++|[a-z][a-z._-]*+\d[\w.-]*+):(?=\s|$)                      # srun --label, pdsh
+      | \([\w.:-]++\ pid=\d++[^)]*+\)                                    # Ray, vLLM
+      | \[pod/[^\]\s]++\]                                                # kubectl logs --prefix
+      | \[?\d{4}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[-+]\d\d:?\d\d)?\]?(?=\s|$)
+    )){1,4}""",
+    re.VERBOSE | re.ASCII,
+)
+
+
+class LineBlocks:
+    """Cuts a stream into blocks of whole lines. A carriage return ends a line, as progress bars mean it to."""
+
+    __slots__ = ("_unfinished",)
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        # No line inside a piece of this size can be too long, so only a line that spans pieces needs measuring.
+        for offset in range(0, len(data), MAX_LINE_BYTES):
+            piece = data[offset : offset + MAX_LINE_BYTES].replace(b"\r", b"\n")
+            room = MAX_LINE_BYTES - len(self._unfinished)
+            first = piece.find(b"\n")
+            if first < 0:
+                self._unfinished += piece[:room]
+                continue
+            end = piece.rfind(b"\n") + 1
+            block = b"".join((self._unfinished, piece[: min(first, room)], memoryview(piece)[first:end]))
+            self._unfinished = bytearray(piece[end:])
+            yield _TERMINAL_CODE.sub(b"", block) if b"\x1b" in block else block
+
+
+def decode(line: bytes) -> str:
+    return line.decode(errors="replace").lstrip("\ufeff")
+
+
+def without_prefix(line: str) -> str:
+    """The line as the tool printed it, before a launcher put a rank, a host or a time in front."""
+    prefix = _PREFIX.match(line)
+    return (line[prefix.end() :] if prefix else line).strip()

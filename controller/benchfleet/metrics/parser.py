@@ -1,0 +1,79 @@
+"""The base of every tool's parser."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from benchfleet.metrics import reading
+from benchfleet.metrics.reading import Collector, Fault, FaultCategory, clip, finite
+from benchfleet.metrics.values import Better, direction
+from benchfleet_proto.record import Metric
+
+
+class Parser:
+    """Reads one tool's lines in one log. It is made when the first of its triggers appears."""
+
+    tool: str
+    triggers: ClassVar[tuple[str, ...]]
+    """Regular expressions, in Hyperscan's syntax, for the lines that `read` needs. None may match a line break."""
+    following = 0
+    """How many further lines `read` is given whatever they hold. Set it for a block whose lines have no trigger."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+        self.start()
+
+    def start(self) -> None:
+        """Set up the parser's own state."""
+
+    def read(self, line: str) -> None:
+        """Take one line that is not blank, without its colour codes, rank prefix and outer spaces."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """The log has ended."""
+
+    def add(
+        self,
+        name: str,
+        value: float | None,
+        unit: str,
+        *,
+        better: Better | Literal["by_unit"] | None = "by_unit",
+        stdev: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        detail: bool = False,
+    ) -> None:
+        """Report a metric. Labels are the settings that tell rows apart. Details are the first to go in a full log."""
+        metric = Metric(
+            name=clip(name, reading.MAX_NAME_CHARS),
+            value=finite(value),
+            stdev=finite(stdev),
+            unit=clip(unit, reading.MAX_UNIT_CHARS),
+            better=direction(unit) if better == "by_unit" else better,
+            labels=self._bounded(labels) if labels else {},
+            tool=self.tool,
+        )
+        self._collector.add(metric, detail=detail)
+
+    def fault(self, category: FaultCategory, rule: str, evidence: str) -> None:
+        self._collector.fault(Fault(category, f"{self.tool}.{rule}", clip(" ".join(evidence.split()))))
+
+    def warn(self, text: str) -> None:
+        self._collector.warn(f"{self.tool}: {text}")
+
+    def describe(self, key: str, value: object) -> None:
+        """Note something that is no setting, but may explain a change: the tool's build, or the hardware."""
+        if value is not None and value != "":
+            self._collector.describe(clip(f"{self.tool}.{key}", reading.MAX_NAME_CHARS), clip(str(value)))
+
+    def _bounded(self, labels: Mapping[str, str]) -> dict[str, str]:
+        kept: dict[str, str] = {}
+        size = 0
+        for key, text in labels.items():
+            key, text = clip(key, reading.MAX_NAME_CHARS), clip(text)
+            size += len(key.encode()) + len(text.encode())
+            if size > reading.MAX_LABEL_BYTES or len(kept) == reading.MAX_LABELS:
+                self.warn(f"labels were left out: a metric keeps {reading.MAX_LABELS}, in 1 KiB")
+                break
+            kept[key] = text
+        return kept

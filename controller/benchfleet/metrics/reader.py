@@ -1,0 +1,138 @@
+"""Finds the metrics in one log as it arrives.
+
+Whole blocks are searched for triggers, and Python sees only the lines that hold one, or that a parser follows.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from benchfleet.metrics.lines import MAX_LINE_BYTES, LineBlocks, decode, without_prefix
+from benchfleet.metrics.parser import Parser
+from benchfleet.metrics.patterns import Declared, declare
+from benchfleet.metrics.reading import MAX_METRIC_BYTES, Collector, Reading
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.spec import MetricPattern
+
+MAX_PARSER_ERRORS = 10
+"""A parser that raises this often in one log sees no more of it."""
+
+
+class MetricReader:
+    """Reads one step's log. The answer does not depend on how the bytes are split, and no input makes it raise."""
+
+    __slots__ = ("_blocks", "_max_bytes", "_patterns", "_reading", "_scan")
+
+    def __init__(
+        self, patterns: Mapping[str, MetricPattern] = MappingProxyType({}), *, max_bytes: int = MAX_METRIC_BYTES
+    ) -> None:
+        self._patterns = patterns
+        self._max_bytes = max_bytes
+        self._blocks = LineBlocks()
+        self._scan: _Scan | None = None
+        self._reading: Reading | None = None
+
+    def feed(self, data: bytes) -> None:
+        for block in self._blocks.feed(data):
+            if self._scan is None:
+                if block.isspace():
+                    continue
+                self._scan = _Scan(self._patterns, Collector(self._max_bytes))
+            self._scan.read(block)
+
+    def finish(self) -> Reading:
+        """End the log. Calling it again gives the same reading."""
+        if self._reading is None:
+            self.feed(b"\n")
+            self._reading = self._scan.finish() if self._scan else Reading()
+            self._scan = None
+        return self._reading
+
+
+class _Scan:
+    """Hands lines to parsers. The declared patterns are numbered after the registry's parsers."""
+
+    def __init__(self, patterns: Mapping[str, MetricPattern], collector: Collector) -> None:
+        from benchfleet.metrics.registry import registry
+
+        self._registry = registry()
+        self._collector = collector
+        self._parsers: dict[int, Parser] = {}
+        self._followers: set[int] = set()
+        self._errors: dict[int, int] = {}
+        self._declared: list[Declared] = []
+        for problem in self._registry.problems:
+            collector.warn(problem)
+        for name, pattern in patterns.items():
+            try:
+                self._declared.append(declare(name, pattern))
+            except InputError as error:
+                collector.warn(str(error))
+
+    def read(self, block: bytes) -> None:
+        position = 0
+        for start, indices in self._triggered_lines(block):
+            self._follow(block, position, start)
+            position = block.index(b"\n", start) + 1
+            self._give(block[start : position - 1], indices | self._followers)
+        self._follow(block, position, len(block))
+
+    def finish(self) -> Reading:
+        for index, parser in self._parsers.items():
+            try:
+                parser.finish()
+            except (Exception, SystemExit) as error:
+                self._failed(index, error)
+        return self._collector.reading()
+
+    def _triggered_lines(self, block: bytes) -> list[tuple[int, set[int]]]:
+        hits = self._registry.find(block)
+        for index, declared in enumerate(self._declared, start=len(self._registry.parsers)):
+            hits += [(offset, index) for offset in declared.find(block)]
+        lines: list[tuple[int, set[int]]] = []
+        end = -1
+        for offset, index in sorted(hits):
+            if offset > end:
+                lines.append((block.rfind(b"\n", 0, offset) + 1, set()))
+                end = block.index(b"\n", offset)
+            lines[-1][1].add(index)
+        return lines
+
+    def _follow(self, block: bytes, position: int, stop: int) -> None:
+        while self._followers and position < stop:
+            end = block.index(b"\n", position)
+            self._give(block[position:end], self._followers)
+            position = end + 1
+
+    def _give(self, raw: bytes, indices: set[int]) -> None:
+        text = decode(raw)
+        line = without_prefix(text)
+        first_declared = len(self._registry.parsers)
+        for index in sorted(indices):
+            if index >= first_declared:
+                self._declared[index - first_declared].read(text, line, self._collector)
+            elif self._errors.get(index, 0) < MAX_PARSER_ERRORS:
+                self._parse(index, line, cut=len(raw) >= MAX_LINE_BYTES, blank=not raw)
+
+    def _parse(self, index: int, line: str, *, cut: bool, blank: bool) -> None:
+        if blank:
+            return
+        self._followers.discard(index)
+        try:
+            if index not in self._parsers:
+                self._parsers[index] = self._registry.parsers[index](self._collector)
+            parser = self._parsers[index]
+            parser.following = max(parser.following - 1, 0)
+            if line:
+                parser.read(line)
+            if parser.following > 0:
+                self._followers.add(index)
+                if cut:
+                    parser.warn(f"only the first {MAX_LINE_BYTES // 1024} KiB of a line were read")
+        except (Exception, SystemExit) as error:
+            self._failed(index, error)
+
+    def _failed(self, index: int, error: BaseException) -> None:
+        self._errors[index] = self._errors.get(index, 0) + 1
+        if self._errors[index] == 1:
+            tool = self._registry.parsers[index].tool
+            self._collector.warn(f"{tool}: its parser failed, so metrics may be missing: {error!r}")

@@ -1,0 +1,142 @@
+"""What one log yields, and the bounds on it."""
+
+import math
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from benchfleet_proto.record import Metric
+
+MAX_METRIC_BYTES = 128 * 1024
+"""For one log's metrics as JSON, which is about a thousand of them."""
+DETAIL_SHARE = 0.75
+"""Details and repeats may fill this much of it, so that a summary printed after them still fits."""
+MAX_THINNED_SERIES = 16
+MAX_NAME_CHARS = 200
+MAX_UNIT_CHARS = 32
+MAX_LABELS = 32
+MAX_LABEL_BYTES = 1024
+MAX_TEXT_CHARS = 300
+MAX_WARNINGS = 10
+MAX_ENVIRONMENT_KEYS = 32
+
+FaultCategory = Literal["wrong_result", "no_result"]
+_SeriesKey = tuple[str, frozenset[tuple[str, str]]]
+
+
+class Fault(Struct, frozen=True):
+    """The output shows that the run is worthless, whatever its exit code."""
+
+    category: FaultCategory
+    rule: str
+    evidence: str
+
+
+class Reading(Struct, kw_only=True):
+    metrics: list[Metric] = []
+    fault: Fault | None = None
+    warnings: list[str] = []
+    environment: dict[str, str] = {}
+
+
+def clip(text: str, limit: int = MAX_TEXT_CHARS) -> str:
+    """Short, and free of the lone surrogates that no encoder takes. Long names and paths differ at their ends."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+class _Thinned:
+    """The values of a series that came after the bound, cut down to those that decide most checks."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._kept: dict[str, tuple[int, Metric]] = {}
+
+    def add(self, metric: Metric) -> None:
+        self.count += 1
+        entry = self._kept["last"] = (self.count, metric)
+        if metric.value is None:
+            self._kept.setdefault("nan", entry)
+            return
+        if metric.value < (self._kept.setdefault("min", entry)[1].value or 0):
+            self._kept["min"] = entry
+        if metric.value > (self._kept.setdefault("max", entry)[1].value or 0):
+            self._kept["max"] = entry
+
+    def metrics(self) -> list[Metric]:
+        return [metric for _, metric in sorted(dict(self._kept.values()).items())]
+
+
+class Collector:
+    """Gathers a Reading from all the parsers of one log."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._reading = Reading()
+        self._series: set[_SeriesKey] = set()
+        self._thinned: dict[_SeriesKey, _Thinned] = {}
+        self._dropped = 0
+        self._dropped_warnings = 0
+
+    def add(self, metric: Metric, *, detail: bool = False, declared: bool = False) -> None:
+        """A declared metric's first value is kept whatever the bound, since its absence would fail the job."""
+        key = (metric.name, frozenset(metric.labels.items()))
+        repeat = key in self._series
+        if thinned := self._thinned.get(key):
+            thinned.add(metric)
+            return
+        size = len(msgspec.json.encode(metric)) + 1
+        limit = self._max_bytes * (DETAIL_SHARE if detail or repeat else 1)
+        if self._bytes + size <= limit or (declared and not repeat):
+            self._bytes += size
+            self._series.add(key)
+            self._reading.metrics.append(metric)
+        elif repeat and len(self._thinned) < MAX_THINNED_SERIES and self._bytes + 4 * size <= self._max_bytes:
+            self._bytes += 4 * size
+            self._thinned[key] = _Thinned()
+            self._thinned[key].add(metric)
+        else:
+            self._dropped += 1
+
+    def fault(self, fault: Fault) -> None:
+        """The first stands, except that a wrong result outranks a missing one."""
+        held = self._reading.fault
+        if held is None or (held.category == "no_result" and fault.category == "wrong_result"):
+            self._reading.fault = fault
+
+    def warn(self, text: str) -> None:
+        text = clip(text)
+        if text in self._reading.warnings:
+            return
+        if len(self._reading.warnings) < MAX_WARNINGS:
+            self._reading.warnings.append(text)
+        else:
+            self._dropped_warnings += 1
+
+    def describe(self, key: str, value: str) -> None:
+        environment = self._reading.environment
+        if key in environment or len(environment) < MAX_ENVIRONMENT_KEYS:
+            environment[key] = value
+
+    def reading(self) -> Reading:
+        metrics, warnings = list(self._reading.metrics), list(self._reading.warnings)
+        if self._dropped_warnings:
+            warnings.append(f"{self._dropped_warnings} more warnings about metrics were left out")
+        for (name, _), thinned in self._thinned.items():
+            kept = thinned.metrics()
+            metrics += kept
+            if left_out := thinned.count - len(kept):
+                warnings.append(
+                    f"{name}: {left_out} values were left out; the first, last, lowest and highest are kept, "
+                    "but a sum, mean or median lacks the others"
+                )
+        if self._dropped:
+            warnings.append(f"{self._dropped} metrics were left out: a log keeps {self._max_bytes // 1024} KiB of them")
+        return msgspec.structs.replace(self._reading, metrics=metrics, warnings=warnings)
