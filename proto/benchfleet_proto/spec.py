@@ -130,6 +130,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     checks: list[Check] = []
     rules: list[RuleSpec] = []
     actions: dict[str, Action] = {}
+    files: list[str] = []
+    """Paths or globs to ship to the node, relative to the job file's folder, which only the submitter knows."""
+    artifacts: list[str] = []
+    """Paths or globs to bring back, relative to the folder that the job runs in."""
 
 
 class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):

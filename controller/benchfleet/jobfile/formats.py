@@ -1,0 +1,116 @@
+"""Turns a TOML, YAML or JSON file into plain values. A number keeps its spelling: 3.10 never becomes 3.1."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+from benchfleet.jobfile.kinds import typed
+from benchfleet.jobfile.problems import shown
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.units import MIB, format_size
+
+MAX_FILE_BYTES = MIB
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+
+
+def job_suffix(path: str | Path) -> str | None:
+    """Looks past an ending that an editor or a browser added, as in job.toml.txt."""
+    return next((suffix for suffix in map(str.lower, reversed(Path(path).suffixes)) if suffix in SUFFIXES), None)
+
+
+def read_document(path: Path) -> object:
+    """Errors leave the file's name to the caller."""
+    suffix = job_suffix(path)
+    if suffix is None:
+        raise InputError(
+            "a job file's name ends in .toml, .yaml, .yml or .json\n"
+            "to run a command, put -- before it (from Python, pass a list)"
+        )
+    text = _read_text(path)
+    if not text.strip():
+        raise InputError("the file is empty; a job needs at least a command")
+    if suffix == ".toml":
+        return _parse_toml(text)
+    if suffix == ".json":
+        return _parse_json(text)
+    from benchfleet.jobfile.yaml_format import parse_yaml
+
+    return parse_yaml(text)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError("no such file; check its name and the current folder") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"a job file may hold {format_size(MAX_FILE_BYTES)}; move long scripts and data out of it")
+    try:
+        return io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def syntax_error(language: str, text: str, line: int, reason: str, fix: str = "") -> InputError:
+    lines = text.split("\n")
+    source = lines[line - 1] if 0 < line <= len(lines) else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", source):
+        fix = "replace the curly quotes with plain ones"
+    elif re.search("[\u00a0\u200b\u202f\ufeff]", source):
+        fix = "replace the no-break or invisible space with a plain one"
+    quoted = f"\n  {shown(source.strip(' '))}" if source.strip() else ""
+    return InputError(f"line {line}: not valid {language}: {reason[:200]}{'; ' if fix else ''}{fix}{quoted}")
+
+
+_TOML_FIXES = {
+    "overwrite": "a key is given twice, so keep one",
+    "twice": "merge the two tables",
+    "Duplicate": "keep one",
+    "Unescaped": "put text that holds backslashes in 'single quotes'",
+    "Invalid hex value": "put text that holds backslashes in 'single quotes'",
+    "Invalid value": 'put text in quotes, as in key = "text", and write true and false in lower case',
+    "Expected newline": 'put text in quotes, as in timeout = "30m"',
+    "Expected '='": "write key = value",
+    "Invalid initial character": "keep an inline { table } on one line, with no comma at its end",
+}
+
+
+def _parse_toml(text: str) -> object:
+    import tomllib
+
+    try:
+        return tomllib.loads(text, parse_float=lambda number: typed(number.replace("_", "")))
+    except tomllib.TOMLDecodeError as error:
+        reason, _, place = str(error).rpartition(" (at ")
+        line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
+        fix = next((fix for sign, fix in _TOML_FIXES.items() if sign in reason), "")
+        raise syntax_error("TOML", text, line, reason[:1].lower() + reason[1:], fix) from None
+    except RecursionError:
+        raise InputError("its values are nested too deeply for a job file") from None
+    except ValueError:
+        raise InputError("it holds a number with thousands of digits; put that in quotes") from None
+
+
+def _parse_json(text: str) -> object:
+    try:
+        return json.loads(text, object_pairs_hook=_unique, parse_float=typed, parse_int=typed, parse_constant=str)
+    except json.JSONDecodeError as error:
+        fix = "JSON takes only double quotes, and no comments or trailing commas" if "Expecting" in error.msg else ""
+        reason = f"{error.msg[:1].lower()}{error.msg[1:].removesuffix(' at')} at column {error.colno}"
+        raise syntax_error("JSON", text, error.lineno, reason, fix) from None
+    except RecursionError:
+        raise InputError("its values are nested too deeply for a job file") from None
+
+
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table: dict[str, object] = {}
+    for key, value in pairs:
+        if key in table:
+            raise InputError(f"the key {shown(key)} is given twice in one table; keep one")
+        table[key] = value
+    return table

@@ -1,0 +1,272 @@
+"""Every key of a job file and its kind, but for the inside of `matrix`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from benchfleet.jobfile.kinds import (
+    Choice,
+    Count,
+    Duration,
+    Flag,
+    Kind,
+    Many,
+    Named,
+    Number,
+    Schema,
+    Size,
+    Text,
+    Word,
+    read_table,
+)
+from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, shown, suggestion
+from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
+from benchfleet_proto.spec import MAX_ATTEMPTS, MAX_GANG_NODES, MAX_JOBS_PER_SUBMISSION, NAME_PATTERN, LinkLimit
+
+MAX_GPUS = 1024
+REFERENCE = re.compile(r"\$\{([^{}]+)\}")
+
+# What other tools call the same thing, where spelling alone would not find it.
+_SYNONYMS = {
+    "args": "command",
+    "cmd": "command",
+    "run": "command",
+    "script": "command",
+    "cwd": "workdir",
+    "environment": "env",
+    "retries": "max_attempts",
+    "memory": "vram",
+    "host": "on",
+    "hosts": "on",
+    "node": "on",
+    "sweep": "matrix",
+    "if": "when",
+    "regex": "pattern",
+    "tolerance": "rel",
+}
+
+
+class Table(Kind):
+    """A table with fixed keys."""
+
+    def __init__(self, where: str, keys: Mapping[str, Kind], required: tuple[str, ...] = ()) -> None:
+        self.where, self.keys, self.required = where, dict(keys), required
+
+    def read(self, value: object, path: KeyPath) -> dict[str, Any]:
+        found = {}
+        for key, item in read_table(value, path, fold_case=True).items():
+            if key not in self.keys:
+                raise KeyProblem((*path, key), f"unknown key; {self._advice(key)}")
+            # In YAML a lone ~ is null, except where it can only mean the home folder.
+            if item is not None and (item != "~" or key in ("workdir", "path")):
+                found[key] = self.keys[key].read(item, (*path, key))
+        for key in self.required:
+            if key not in found:
+                raise KeyProblem(path, f"{key!r} is missing; add it")
+        return found
+
+    def _advice(self, key: str) -> str:
+        homes = {name: table for table in (RULE, METRIC, CHECK, STEP, RESOURCES, JOB, self) for name in table.keys}
+        meant = key if key in homes else _SYNONYMS.get(key) or nearest(key, self.keys, 0.8) or nearest(key, homes, 0.8)
+        if meant is None:
+            return suggestion(key, self.keys)
+        if homes[meant] is self:
+            return f"did you mean {meant!r}?"
+        if meant == key:
+            return f"it belongs {homes[meant].where}"
+        return f"did you mean {meant!r}, which belongs {homes[meant].where}?"
+
+    def schema(self) -> Schema:
+        properties = {key: kind.schema() for key, kind in self.keys.items()}
+        required = {"required": list(self.required)} if self.required else {}
+        return {"type": "object", "properties": properties, "additionalProperties": False, **required}
+
+
+class JobName(Word):
+    def read(self, value: object, path: KeyPath) -> str:
+        name = super().read(value, path)
+        if not re.match(NAME_PATTERN, name):
+            fix = f"try {shown(valid_name(name))}"
+            raise KeyProblem(path, f"{shown(name)} is not a name, which is up to 128 letters, digits and . _ -; {fix}")
+        return name
+
+    def schema(self) -> Schema:
+        return {"type": ["string", "number"], "pattern": NAME_PATTERN.replace(r"\Z", "$")}
+
+
+def valid_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("-.")[:128] or "job"
+
+
+class Arguments(Kind):
+    def read(self, value: object, path: KeyPath) -> Any:
+        if not isinstance(value, list | tuple):
+            raise KeyProblem(path, f'expected a list such as ["program", "argument"], not {shown(value)}')
+        return Many(Text()).read(value, path)
+
+    def schema(self) -> Schema:
+        return {"type": "array", "items": Text().schema()}
+
+
+class Command(Kind):
+    def read(self, value: object, path: KeyPath) -> str | list[str]:
+        command: str | list[str] = (Arguments() if isinstance(value, list | tuple) else Text()).read(value, path)
+        if not command or not (command if isinstance(command, str) else command[0]).strip():
+            raise KeyProblem(path, "is empty; name the program to run")
+        return command
+
+    def schema(self) -> Schema:
+        return {"anyOf": [{"type": "string", "pattern": r"\S"}, Arguments().schema() | {"minItems": 1}]}
+
+
+class GpuCount(Kind):
+    def read(self, value: object, path: KeyPath) -> int | str:
+        if isinstance(value, str) and REFERENCE.fullmatch(value.strip()):
+            return value.strip()
+        try:
+            return Count(0, MAX_GPUS).read(value, path)
+        except KeyProblem:
+            expected = f'a count of GPUs from 0 to {MAX_GPUS}, or a matrix key such as "${{tp}}"'
+            raise KeyProblem(path, f"expected {expected}, not {shown(value)}") from None
+
+    def schema(self) -> Schema:
+        return {"anyOf": [Count(0, MAX_GPUS).schema(), {"type": "string", "pattern": f"^{REFERENCE.pattern}$"}]}
+
+
+class Gpus(Kind):
+    """Read as the two fields of the spec that it sets."""
+
+    RANGE = Table("in gpus", {"min": GpuCount(), "prefer": GpuCount()})
+
+    def read(self, value: object, path: KeyPath) -> dict[str, int | str | None]:
+        if not isinstance(value, Mapping):
+            return {"gpus": GpuCount().read(value, path)}
+        counts = self.RANGE.read(value, path)
+        return {"gpus": counts.get("min", 1), "prefer_gpus": counts.get("prefer")}
+
+    def schema(self) -> Schema:
+        return {"anyOf": [*GpuCount().schema()["anyOf"], self.RANGE.schema()]}
+
+
+class Later(Kind):
+    """Read by the loader, once the keys that it depends on are known."""
+
+    def read(self, value: object, path: KeyPath) -> object:
+        return value
+
+    def schema(self) -> Schema:
+        return {}
+
+
+ENV = Named(Text())
+CONDITION = Named(Many(Text()))
+CATEGORY = Choice(*DEFAULT_ACTIONS)
+
+STEP = Table(
+    "in an entry of steps",
+    {
+        "name": Word(),
+        "command": Command(),
+        "timeout": Duration(),
+        "env": ENV,
+        "background": Flag(),
+        "ready": Word(),
+        "ready_timeout": Duration(),
+        "when": CONDITION,
+        "ranks": Choice("all", "first", "others"),
+        "on_error": Choice("stop", "continue"),
+        "always": Flag(),
+    },
+    required=("command",),
+)
+
+RESOURCES = Table(
+    "under resources",
+    {
+        "gpus": Gpus(),
+        "vram": Size(),
+        "total_vram": Size(),
+        "gpu_model": Word(),
+        "vendor": Choice("nvidia", "amd"),
+        "on": Many(Word()),
+        "labels": Named(Text()),
+        "disk": Size(),
+        "link": Choice(*get_args(LinkLimit), aliases={"xgmi": "nvlink"}),
+        "nodes": Count(1, MAX_GANG_NODES),
+        "same_node": Many(Word()),
+        "exclusive": Flag(),
+        "each": Choice("node", "gpu", "pair"),
+        "expect": Count(1, MAX_JOBS_PER_SUBMISSION),
+        "pin_cpus": Flag(),
+        "on_drained": Flag(),
+    },
+)
+
+METRIC = Table(
+    "under metrics.NAME",
+    {"pattern": Text(), "unit": Text(), "better": Choice("higher", "lower")},
+    required=("pattern",),
+)
+
+CHECK = Table(
+    "in an entry of checks",
+    {
+        "metric": Word(),
+        "step": Word(),
+        "labels": Named(Text()),
+        "reduce": Choice("min", "max", "mean", "median", "sum", "first", "last"),
+        "against": Word(),
+        "abs": Number(),
+        "rel": Number(),
+        "min": Number(),
+        "max": Number(),
+        "if_missing": Choice("fail", "skip"),
+        "on_fail": Choice("fail", "warn"),
+    },
+    required=("metric",),
+)
+
+RULE = Table(
+    "in an entry of rules",
+    {
+        "id": Word(),
+        "pattern": Text(),
+        "category": CATEGORY,
+        "example": Text(),
+        "advice": Text(),
+        "strength": Word(),
+        "unrecoverable": Flag(),
+    },
+    required=("id", "pattern", "category"),
+)
+
+JOB = Table(
+    "at the top level (in TOML, above the first [table])",
+    {
+        "name": JobName(),
+        "command": Command(),
+        "steps": Many(STEP),
+        "wrapper": Arguments(),
+        "timeout": Duration(),
+        "queue_timeout": Duration(),
+        "stall_timeout": Duration(),
+        "cooldown": Duration(zero=True),
+        "repeat": Count(1, MAX_JOBS_PER_SUBMISSION),
+        "priority": Count(-1_000_000, 1_000_000),
+        "max_attempts": Count(1, MAX_ATTEMPTS),
+        "max_parallel": Count(1, MAX_JOBS_PER_SUBMISSION),
+        "path": Many(Word()),
+        "workdir": Word(),
+        "env": ENV,
+        "secrets": Many(Word()),
+        "files": Many(Word()),
+        "artifacts": Many(Word()),
+        "matrix": Later(),
+        "resources": RESOURCES,
+        "metrics": Named(METRIC),
+        "checks": Many(CHECK),
+        "rules": Many(RULE),
+        "actions": Named(Choice(*get_args(Action)), key=CATEGORY),
+        "$schema": Text(),
+    },
+)

@@ -1,0 +1,57 @@
+"""Errors that know which key they are about, so that the loader can name the file or the flag that set it."""
+
+from collections.abc import Iterable, Mapping
+
+from benchfleet_proto.errors import InputError
+
+MAX_SHOWN_CHARACTERS = 60
+
+KeyPath = tuple[str | int, ...]
+
+
+class KeyProblem(InputError):
+    def __init__(self, path: KeyPath, text: str) -> None:
+        super().__init__(f"{path_text(path)}: {text}" if path else text)
+        self.path = path
+        self.text = text
+
+
+def path_text(path: KeyPath) -> str:
+    """`steps#2.when` is the `when` of the second step."""
+    parts = (
+        f"#{part + 1}" if isinstance(part, int) else f".{part if shown(part)[1:-1] == part != '' else shown(part)}"
+        for part in path
+    )
+    return "".join(parts).removeprefix(".")
+
+
+def shown(value: object) -> str:
+    """A value for a message: short, on one line, and without control characters."""
+    if isinstance(value, Mapping):
+        return "a table"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if value is None:
+        return "an empty value"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= MAX_SHOWN_CHARACTERS else text[:MAX_SHOWN_CHARACTERS] + "..."
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    folded = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word[:MAX_SHOWN_CHARACTERS].lower(), folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def suggestion(word: str, known: Iterable[str], most: int = 25) -> str:
+    """The fix for a word that is not among the known ones."""
+    names = list(known)
+    if close := nearest(word, names):
+        return f"did you mean {shown(close)}?"
+    if not names:
+        return "there are none"
+    return "choose from " + ", ".join(path_text((name,)) for name in names[:most]) + (", ..." if names[most:] else "")

@@ -1,0 +1,168 @@
+"""Checks that span several keys. The controller runs them on every submission, whoever built the spec."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from benchfleet.jobfile.problems import KeyPath, KeyProblem, shown, suggestion
+from benchfleet.jobfile.validate_matrix import check_variable_name, step_path, validate_matrix
+from benchfleet_proto.categories import DEFAULT_ACTIONS
+from benchfleet_proto.matrix import cell_bound
+from benchfleet_proto.spec import MAX_JOBS_PER_SUBMISSION, MAX_SPEC_BYTES, Check, JobSpec, Resources
+from benchfleet_proto.units import format_size
+
+MAX_LABEL_CHARACTERS = 128
+"""For the names of steps, metrics and rules."""
+
+
+def validate_spec(spec: JobSpec) -> None:
+    """Raises InputError, naming the key as a job file has it. Patterns are compiled, and so checked, elsewhere."""
+    _check_count(spec)
+    _check_bytes(spec)
+    _check_steps(spec)
+    _check_environment(spec)
+    _check_resources(spec.resources)
+    _check_patterns(spec)
+    for index, check in enumerate(spec.checks):
+        _check_check(check, ("checks", index), [step.name for step in spec.steps])
+    for key, paths in (("files", spec.files), ("artifacts", spec.artifacts)):
+        for index, path in enumerate(paths):
+            if not path or path.startswith(("/", "~")) or ".." in path.split("/"):
+                folder = "the job file's folder" if key == "files" else "the folder that the job runs in"
+                raise KeyProblem(
+                    (key, index), f"{shown(path)} must lie inside {folder}; use a relative path without .."
+                )
+    validate_matrix(spec)
+
+
+def _check_count(spec: JobSpec) -> None:
+    bound = cell_bound(spec.matrix)
+    if bound * spec.repeat > MAX_JOBS_PER_SUBMISSION:
+        count = f"{bound:,}" if bound < 10**18 else "over 10^18"
+        repeats = f" × {spec.repeat:,} repeats" if spec.repeat > 1 else ""
+        limit = f"the {MAX_JOBS_PER_SUBMISSION:,} jobs that one submission may have"
+        raise KeyProblem(("matrix",), f"{count} cells{repeats} is more than {limit}; split the sweep")
+
+
+def _check_bytes(spec: JobSpec) -> None:
+    try:
+        size = len(msgspec.msgpack.encode(spec))
+    except UnicodeEncodeError:
+        _find_bad_text(spec)
+        raise
+    if size > MAX_SPEC_BYTES:
+        limit = f"more than the limit of {format_size(MAX_SPEC_BYTES)}"
+        fix = "shorten the longest axis, or move long commands into a script"
+        raise KeyProblem((), f"the job's definition takes {format_size(size)}, {limit}; {fix}")
+    if rb"\u0000" in msgspec.json.encode(spec):
+        _find_bad_text(spec)
+
+
+def _find_bad_text(spec: JobSpec) -> None:
+    for path, text in _texts(spec, ()):
+        if found := re.search("[\0\ud800-\udfff]", text):
+            if path[0] == "steps":
+                path = (*step_path(spec, int(path[1])), *path[2:])
+            elif path[:2] == ("matrix", "axes"):
+                path = ("matrix", *path[2:4])
+            fault = "a NUL byte, which no program can be given" if found[0] == "\0" else "bytes that are not UTF-8"
+            raise KeyProblem(path, f"{shown(text)} holds {fault}; remove them, or move them into a file")
+
+
+def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(key, (*path, key))
+            yield from _texts(item, (*path, key))
+
+
+def _check_labels(labels: Iterable[tuple[KeyPath, str]]) -> None:
+    seen = set()
+    for path, label in labels:
+        if not 0 < len(label) <= MAX_LABEL_CHARACTERS or not label.isprintable():
+            raise KeyProblem(path, f"{shown(label)} must be 1 to {MAX_LABEL_CHARACTERS} printable characters")
+        if label in seen:
+            raise KeyProblem(path, f"{shown(label)} is used twice; rename one")
+        seen.add(label)
+
+
+def _check_steps(spec: JobSpec) -> None:
+    _check_labels((("steps", index, "name"), step.name) for index, step in enumerate(spec.steps))
+    for index, step in enumerate(spec.steps):
+        if step.ready is None:
+            continue
+        path = ("steps", index, "ready")
+        if not step.background:
+            raise KeyProblem(path, "only a background step can become ready; add background = true")
+        if not step.ready.lower().startswith(("http://", "https://", "${")):
+            raise KeyProblem(path, "expected a URL such as http://127.0.0.1:${BENCHFLEET_PORT}/health")
+    if all(step.background for step in spec.steps):
+        raise KeyProblem(("steps",), "every step is in the background, so the job would end at once; add another")
+
+
+def _check_environment(spec: JobSpec) -> None:
+    tables = [((), spec.env), *((("steps", index), step.env) for index, step in enumerate(spec.steps))]
+    secrets = set(spec.secrets)
+    for index, name in enumerate(spec.secrets):
+        if "=" in name:
+            # The rest is probably the secret itself, which must not be printed.
+            raise KeyProblem(("secrets", index), "give only the name; the value is read on the host")
+        check_variable_name(name, ("secrets", index))
+    for path, env in tables:
+        for name in env:
+            check_variable_name(name, (*path, "env", name))
+            if name in secrets:
+                raise KeyProblem((*path, "env", name), "is also in secrets, which are read on the host; keep one")
+
+
+def _check_resources(resources: Resources) -> None:
+    if resources.each and resources.nodes > 1:
+        raise KeyProblem(("resources", "each"), "pins each job to one node, so nodes must be 1; remove one of them")
+    if resources.expect and not resources.each:
+        raise KeyProblem(("resources", "expect"), 'counts the jobs that each makes; add each = "node", "gpu" or "pair"')
+    pinned = {"gpu": 1, "pair": 2}.get(resources.each or "")
+    if pinned and not {resources.gpus, resources.prefer_gpus} <= {None, pinned}:
+        raise KeyProblem(("resources", "gpus"), f'each = "{resources.each}" gives every job {pinned}; leave it out')
+
+
+def _check_patterns(spec: JobSpec) -> None:
+    _check_labels((("metrics", name), name) for name in spec.metrics)
+    _check_labels((("rules", index, "id"), rule.id) for index, rule in enumerate(spec.rules))
+    patterns: list[tuple[KeyPath, str]] = [(("metrics", name), one.pattern) for name, one in spec.metrics.items()]
+    categories: list[tuple[KeyPath, str]] = [(("actions",), category) for category in spec.actions]
+    for index, rule in enumerate(spec.rules):
+        patterns.append((("rules", index), rule.pattern))
+        categories.append((("rules", index, "category"), rule.category))
+    for path, pattern in patterns:
+        if not pattern:
+            raise KeyProblem((*path, "pattern"), "is empty; write a regular expression")
+    for path, category in categories:
+        if category not in DEFAULT_ACTIONS:
+            raise KeyProblem(path, f"there is no category {shown(category)}; {suggestion(category, DEFAULT_ACTIONS)}")
+
+
+def _check_check(check: Check, path: KeyPath, steps: list[str]) -> None:
+    for key in ("step", "against", "abs", "rel", "min", "max"):
+        value = getattr(check, key)
+        if isinstance(value, str) and value not in steps:
+            raise KeyProblem((*path, key), f"there is no step {shown(value)}; {suggestion(value, steps)}")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise KeyProblem((*path, key), f"expected a finite number, not {value}")
+        if key in ("abs", "rel") and value is not None:
+            if value < 0:
+                raise KeyProblem((*path, key), "a tolerance cannot be negative; it applies in both directions")
+            if check.against is None:
+                raise KeyProblem((*path, key), "a tolerance needs 'against': a step or a number to compare with")
+    if check.against is None and check.min is None and check.max is None:
+        raise KeyProblem(path, "has nothing to compare with; add against, min or max")
+    if check.step is not None and check.step == check.against:
+        raise KeyProblem((*path, "against"), "compares a step with itself; name another step")
+    if check.min is not None and check.max is not None and check.min > check.max:
+        raise KeyProblem((*path, "min"), f"{check.min:g} is above max ({check.max:g}), so nothing can pass; swap them")
