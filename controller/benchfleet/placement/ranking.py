@@ -71,7 +71,7 @@ def reason(layout: Layout, need: GpuNeed, chosen: int, fitting: int, exact: bool
         clauses = [
             "the only free GPU that fits"
             if chosen == fitting
-            else "of the free GPUs that fit, the one whose loss harms the rest least, and then the smallest"
+            else "of the free GPUs that fit, the one that harms the rest least, and then the smallest"
         ]
     else:
         clauses = [_links_clause(pairs, only=chosen == fitting, exact=exact)]
@@ -99,4 +99,6 @@ def _links_clause(pairs: list[Pair], only: bool, exact: bool) -> str:
         links = ", ".join(f"{number} × {label}" for label, number in labels.items())
     if only:
         return f"the only free GPUs that fit ({links})"
-    return f"the best-linked free GPUs that fit ({links})" if exact else f"the best found in a bounded search ({links})"
+    if not exact:
+        return f"the best-linked set found in a bounded search ({links})"
+    return f"of the best-linked free sets ({links}), the one that harms the rest least"

@@ -14,6 +14,8 @@ MAX_RANKED_GPUS = 16
 """A mesh up to this size has its sets ranked once, and later questions take the first that is free."""
 _RANK_FROM_CHILDREN = 7
 """Fewer children than this are quicker to combine afresh."""
+_WIDE_STEP = 10
+"""What a step counts for in a mesh too wide to rank, where each carries a long row of links."""
 
 # A tally is a set's number of GPUs, with its memory in the bits above where `total_vram` makes memory matter.
 _COUNT_BITS = 16
@@ -162,7 +164,7 @@ class _Search:
         for child in children:
             still_to_come ^= child.mask
             floors.append(fewest - (still_to_come & self.pool).bit_count())
-        self.spend(self.count_shares(tables, floors))
+        self.spend(self.count_shares(tables, floors) * (_WIDE_STEP if len(children) > MAX_RANKED_GPUS else 1))
 
         # The last field is the cost of the pairs that one more GPU from each later child would make.
         shares = [(0, 0, 0, [0] * len(children))]

@@ -96,7 +96,7 @@ class Shape:
         too_small, tried_before = bool(chosen & ~larger), bool(chosen & ~untried)
         notes = []
         if larger_than:
-            notes.append("no larger GPUs are free" if too_small else "larger than those on which memory ran out")
+            notes.append("no set of larger GPUs is free" if too_small else "larger than those on which memory ran out")
         if tried_before or fitting & ~untried:
             notes.append(f"{'cannot keep' if tried_before else 'keeps'} off the GPUs on which the job failed")
         worst, models = layout.worst_pair(chosen), {layout.devices[gpu].model for gpu in members(chosen)}

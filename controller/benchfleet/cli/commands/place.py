@@ -9,7 +9,7 @@ from benchfleet.placement.groups import spans
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.shapes import load_shape
 from benchfleet_proto.topology import UNKNOWN_LINK
-from benchfleet_proto.units import parse_size
+from benchfleet_proto.units import MIB, parse_size
 
 EXAMPLES = [
     "benchfleet place --topology topo.txt --gpus 4 --busy 0,3",
@@ -74,7 +74,7 @@ def _need(args: argparse.Namespace, grow: bool = False) -> GpuNeed:
     count = 1 if args.gpus is None else args.gpus
     if args.prefer is not None and args.prefer < count:
         raise InputError(f"--prefer {args.prefer} is below --gpus {count}; --gpus is the fewest and --prefer the most")
-    total_vram = 0 if args.total_vram is None else parse_size(args.total_vram)
+    total_vram = _memory("--total-vram", args.total_vram)
     if total_vram and not (count or args.prefer):
         raise InputError("--total-vram needs a GPU, but --gpus is 0; leave one of them out")
     return GpuNeed(
@@ -82,12 +82,19 @@ def _need(args: argparse.Namespace, grow: bool = False) -> GpuNeed:
         prefer=args.prefer,
         # A command written for 2 GPUs cannot use a third, so a stated number is never exceeded.
         most=args.gpus if args.prefer is None and not grow else None,
-        vram=0 if args.vram is None else parse_size(args.vram),
+        vram=_memory("--vram", args.vram),
         total_vram=total_vram,
         model=args.gpu_model,
         vendor=args.vendor,
         link=args.link,
     )
+
+
+def _memory(flag: str, text: str | None) -> int:
+    size = 0 if text is None else parse_size(text)
+    if 0 < size < MIB:
+        raise InputError(f"{flag} {text} is only {size} bytes; give a unit, as in 80GiB")
+    return size
 
 
 def _count(text: str) -> int:
