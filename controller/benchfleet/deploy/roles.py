@@ -56,7 +56,9 @@ def permissions(user: User) -> dict[str, list[str]]:
 
 def _pulling(stream: str) -> list[str]:
     """Using a consumer that exists."""
-    return [f"$JS.API.CONSUMER.INFO.{stream}.*", f"$JS.API.CONSUMER.MSG.NEXT.{stream}.*", f"$JS.ACK.{stream}.>"]
+    # Newer servers may put a domain and an account before the stream in an acknowledgement's subject.
+    acks = [f"$JS.ACK.{stream}.>", f"$JS.ACK.*.*.{stream}.>"]
+    return [f"$JS.API.CONSUMER.INFO.{stream}.*", f"$JS.API.CONSUMER.MSG.NEXT.{stream}.*", *acks]
 
 
 def _reading(stream: str) -> list[str]:

@@ -1,0 +1,157 @@
+"""`benchfleet init`."""
+
+import argparse
+import os
+import shlex
+import socket
+from pathlib import Path
+
+from benchfleet.cli.output import print_json, printable, say
+from benchfleet.deploy import nats_binary
+from benchfleet.deploy.fleet import Fleet, parse_address
+from benchfleet.deploy.fleet_folder import FleetFolder
+from benchfleet.deploy.local import default_home
+from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, NatsServer, dotted
+from benchfleet_proto.errors import InputError, UnreachableError
+
+EXAMPLES = [
+    "benchfleet init fleet --host head.example.org --node gpu1 --node gpu2",
+    "benchfleet init fleet --host 10.0.0.1,10.0.0.2,10.0.0.3      # three servers",
+    "benchfleet init fleet --node gpu3                            # add a node",
+    "benchfleet init fleet --revoke gpu1",
+]
+
+_ROLES = ("controller", "operator", "subscriber")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="a new folder, or one that `init` made, to change that fleet")
+    for flag, metavar, text in [
+        ("--host", "HOST[:PORT]", "where nodes reach nats-server: one, or three (default: this host's name)"),
+        ("--node", "NAME", "write credentials for this node"),
+        ("--revoke", "NAME", "withdraw this node's credentials; with --node too, replace them"),
+    ]:
+        parser.add_argument(flag, action="extend", type=_listed, default=[], metavar=metavar, help=text)
+    parser.add_argument("--rotate", action="append", default=[], choices=_ROLES, help="give a role a new password")
+    parser.add_argument("--renew", action="store_true", help="give the servers a new certificate")
+    parser.add_argument("--store-dir", type=Path, metavar="DIR", help="where a new fleet's servers keep their data")
+    parser.add_argument("--nats-version", metavar="X.Y.Z", help="the servers' version (default: the one on this host)")
+    parser.add_argument("--json", action="store_true", help="print the paths as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = FleetFolder(args.folder)
+    try:
+        installed = nats_binary.find_nats_server(default_home())
+    except UnreachableError:
+        installed = None
+    is_new = not folder.exists()
+    fleet = _create(folder, args, installed) if is_new else _change(folder, args)
+    if args.json:
+        print_json(
+            {
+                "server": fleet.url,
+                "nats_configs": list(map(str, folder.configs(fleet))),
+                "creds": {role: str(folder.credentials(role)) for role in _ROLES},
+                "nodes": {node: str(folder.node_credentials(node)) for node in fleet.nodes},
+            }
+        )
+    else:
+        lines = _first_steps(folder, fleet, installed) if is_new else _next_steps(folder, fleet, args)
+        print("\n".join(map(printable, lines)))
+    if fleet.nats_version < SYNC_VERSION:
+        say(f"note: with nats-server {dotted(fleet.nats_version)}, a power cut can lose the last minute's writes;")
+        say("after `benchfleet install-nats --from release`, run `init` again with --nats-version")
+    if len(fleet.servers) > 1 and installed and installed.version < REPLICATION_VERSION:
+        say(f"note: three servers need {dotted(REPLICATION_VERSION)} or later, which {installed.path} is not")
+    return 0
+
+
+def _listed(text: str) -> list[str]:
+    if not (items := [item.strip() for item in text.split(",") if item.strip()]):
+        raise argparse.ArgumentTypeError("is empty")
+    return items
+
+
+def _create(folder: FleetFolder, args: argparse.Namespace, installed: NatsServer | None) -> Fleet:
+    if args.revoke or args.rotate or args.renew:
+        raise InputError(f"{folder.path} holds no fleet that you can read; name the folder that `init` made")
+    servers = [parse_address(host) for host in args.host or [socket.gethostname()]]
+    # With none installed yet, the oldest version's configuration is the one that every server can read.
+    default = REPLICATION_VERSION if len(servers) > 1 else installed.version if installed else OLDEST_VERSION
+    store = os.path.abspath(args.store_dir.expanduser() if args.store_dir else folder.default_store())
+    fleet = Fleet.new(servers, store, _version(args.nats_version, len(servers)) or default)
+    fleet.add_nodes(args.node)
+    folder.create(fleet)
+    return fleet
+
+
+def _change(folder: FleetFolder, args: argparse.Namespace) -> Fleet:
+    with folder.editing() as fleet:
+        moved = args.host and list(map(parse_address, args.host)) != fleet.servers
+        if moved or (args.store_dir and os.path.abspath(args.store_dir.expanduser()) != fleet.store):
+            raise InputError(
+                f"{folder.path} holds the fleet at {fleet.url}, whose servers and store cannot change; "
+                "leave out --host and --store-dir, or name a new folder"
+            )
+        fleet.nats_version = _version(args.nats_version, len(fleet.servers)) or fleet.nats_version
+        fleet.revoke_nodes(args.revoke)
+        fleet.add_nodes(args.node)
+        fleet.rotate(args.rotate)
+        if args.renew:
+            fleet.renew_certificate()
+    return fleet
+
+
+def _version(text: str | None, servers: int) -> nats_binary.Version | None:
+    if text is None:
+        return None
+    version = nats_binary.parse_version(f"{text.strip()}.0")
+    oldest = REPLICATION_VERSION if servers > 1 else OLDEST_VERSION
+    if not version or version < oldest:
+        raise InputError(f"--nats-version must be {dotted(oldest)} or later for {servers} server(s), not {text!r}")
+    return version
+
+
+def _first_steps(folder: FleetFolder, fleet: Fleet, installed: NatsServer | None) -> list[str]:
+    several = len(fleet.servers) > 1
+    suits = installed and installed.version >= fleet.nats_version
+    binary = installed.path if installed and suits else "nats-server"
+    lines = [f"wrote the fleet at {fleet.url} to {folder.path}; it holds secrets, so keep it private", ""]
+    if several:
+        lines.append(f"copy {folder.nats} to the same path on each server")
+    for server, config in zip(fleet.servers, folder.configs(fleet), strict=True):
+        lines += [f"on {server.host}:", _command(binary, "-c", config)]
+    replicas = ["--replicas", "3"] if several else []
+    lines.append(_command("benchfleet", "controller", "--creds", folder.credentials("controller"), *replicas))
+    lines += _node_steps(folder, fleet.nodes) or [
+        "add a node:",
+        _command("benchfleet", "init", folder.path, "--node", "NAME"),
+    ]
+    return [*lines, "then:", _command("benchfleet", "doctor", "--creds", folder.credentials("operator"))]
+
+
+def _next_steps(folder: FleetFolder, fleet: Fleet, args: argparse.Namespace) -> list[str]:
+    lines = [f"the fleet at {fleet.url} has {len(fleet.nodes)} node(s)"]
+    if args.nats_version or args.node or args.revoke or args.rotate or args.renew:
+        verb = "restart" if args.nats_version else "reload"
+        lines.append(f"NOT IN FORCE until you {verb} nats-server:")
+        if len(fleet.servers) > 1:
+            lines.append(f"  copy {folder.nats} to each server, and there:")
+        lines.append(
+            f"  systemctl {verb} benchfleet-nats" + ("    # or: kill -HUP its pid" if verb == "reload" else "")
+        )
+    lines += [f"hand {folder.credentials(role)} out again" for role in args.rotate]
+    return lines + _node_steps(folder, args.node)
+
+
+def _node_steps(folder: FleetFolder, nodes: list[str]) -> list[str]:
+    if not nodes:
+        return []
+    path = folder.node_credentials(nodes[0])
+    others = ", and likewise for the others" if len(nodes) > 1 else ""
+    return [f"copy {path} to {nodes[0]}{others}, and there:", _command("benchfleet-agent", "--creds", path.name)]
+
+
+def _command(*words: str | Path) -> str:
+    return "  " + shlex.join(map(str, words))

@@ -1,0 +1,126 @@
+"""The folder that `init` keeps. Every file in it is written from `fleet.json`, so any can be moved away."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from benchfleet.deploy.config_text import authorization_block, block, credentials_text, jetstream_block, quoted
+from benchfleet.deploy.fleet import Fleet
+from benchfleet.deploy.private_files import locked, private_folder, write_private
+from benchfleet_proto.errors import InputError
+
+_HEADER = "# Written by `benchfleet init`, which writes it again at each change. Your own settings go in site.conf."
+
+
+class FleetFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path.expanduser()))
+        self.nats = self.path / "nats"
+        self._state = self.path / "fleet.json"
+        _check_path(self.path)
+
+    def exists(self) -> bool:
+        return os.path.exists(self._state)
+
+    def credentials(self, role: str) -> Path:
+        return self.path / f"{role}.toml"
+
+    def node_credentials(self, node: str) -> Path:
+        return self.path / "nodes" / f"{node}.toml"
+
+    def configs(self, fleet: Fleet) -> list[Path]:
+        """One for each server, in order."""
+        names = ["nats"] if len(fleet.servers) == 1 else [f"server{n}" for n in range(1, len(fleet.servers) + 1)]
+        return [self.nats / f"{name}.conf" for name in names]
+
+    def default_store(self) -> Path:
+        """Under /etc, the state folder of the systemd unit."""
+        return Path("/var/lib/benchfleet-nats") if self.path.is_relative_to("/etc") else self.path / "store"
+
+    def create(self, fleet: Fleet) -> None:
+        _check_path(Path(fleet.store))
+        with self._explaining_file_errors():
+            if self.path.exists() and any(path.name != ".lock" for path in self.path.iterdir()):
+                raise InputError(f"{self.path} holds other files; name a new or empty folder")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(private_folder(self.path) / ".lock"):
+                if self.exists():
+                    raise InputError(f"{self.path} has just been set up by another command")
+                self._write(fleet)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Fleet]:
+        """Nothing is written if the body raises."""
+        with self._explaining_file_errors(), locked(self.path / ".lock"):
+            try:
+                fleet = msgspec.json.decode(self._state.read_bytes(), type=Fleet)
+            except msgspec.DecodeError as error:
+                raise InputError(f"{self._state} is damaged ({error}); restore it from a copy") from error
+            before = set(fleet.nodes)
+            yield fleet
+            self._write(fleet)
+            for node in before - set(fleet.nodes):
+                self.node_credentials(node).unlink(missing_ok=True)
+
+    def _write(self, fleet: Fleet) -> None:
+        files = {
+            self._state: msgspec.json.format(msgspec.json.encode(fleet).decode()) + "\n",
+            self.nats / "ca.pem": fleet.authority.certificate,
+            self.nats / "server.pem": fleet.certificate.certificate,
+            self.nats / "server.key": fleet.certificate.key,
+            self.nats / "users.conf": f"{_HEADER}\n{authorization_block(fleet.users)}\n",
+        }
+        for index, config in enumerate(self.configs(fleet)):
+            files[config] = self._server_config(fleet, index)
+        if not (self.nats / "site.conf").exists():
+            files[self.nats / "site.conf"] = "# Your own nats-server settings. `benchfleet init` leaves them alone.\n"
+        for user in fleet.users:
+            path = self.node_credentials(user.node) if user.node else self.credentials(user.role)
+            files[path] = credentials_text(user.credentials(fleet.url, fleet.authority.certificate))
+        private_folder(self.nats)
+        private_folder(self.path / "nodes")
+        for path, text in files.items():
+            if not path.exists() or path.read_bytes() != text.encode():
+                write_private(path, text)
+
+    def _server_config(self, fleet: Fleet, index: int) -> str:
+        address, name = fleet.servers[index], f"server{index + 1}"
+        # nats-server reads these relative to its working folder, not to the file, so they are absolute.
+        tls = [f"cert_file: {quoted(self.nats / 'server.pem')}", f"key_file: {quoted(self.nats / 'server.key')}"]
+        sections = [
+            _HEADER,
+            f"server_name: {quoted(name)}",
+            f"listen: {quoted(str(address.listen))}",
+            block("tls", *tls, "timeout: 5"),
+            jetstream_block(Path(fleet.store) / name, fleet.nats_version),
+        ]
+        if len(fleet.servers) > 1:
+            routes = [f"nats-route://{other.route}" for other in fleet.servers if other != address]
+            cluster = block(
+                "cluster",
+                'name: "benchfleet"',
+                f"listen: {quoted(str(address.route.listen))}",
+                f"advertise: {quoted(str(address.route))}",
+                f"routes: {quoted(routes)}",
+                "# Clients have every server's name. Advertised addresses would not match the certificate.",
+                "no_advertise: true",
+                "# Servers know each other by their certificate: the authority signs no other.",
+                block("tls", *tls, f"ca_file: {quoted(self.nats / 'ca.pem')}", "verify: true", "timeout: 5"),
+            )
+            sections.append(cluster)
+        return "\n".join([*sections, 'include "users.conf"', 'include "site.conf"']) + "\n"
+
+    @contextlib.contextmanager
+    def _explaining_file_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot use {error.filename or self.path}: {error.strerror}") from error
+
+
+def _check_path(path: Path) -> None:
+    if not str(path).isprintable():
+        raise InputError(f"nats-server cannot be given the path {str(path)!r}; choose one of printable characters")
