@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import ssl
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from benchfleet_proto.errors import AccessError, InputError, UnreachableError
 CONNECT_SECONDS = 4.0
 RECONNECT_WAIT_SECONDS = 0.25
 PING_SECONDS = 5
+CLOSE_SECONDS = 2.0
 
 BUS_ERRORS = (nats.errors.Error, TimeoutError, OSError)
 """What any call on a connection may raise. The outcome is then unknown."""
@@ -28,7 +30,8 @@ def server_urls(servers: str) -> list[str]:
             url = urlsplit(text if "://" in text else f"nats://{text}")
             port = url.port
         except ValueError as error:
-            raise InputError(f"the server URL is not valid ({error}); write it like nats://host:4222") from error
+            # The error's text may quote part of a password.
+            raise InputError("the server URL has a bad port or address; write it like nats://host:4222") from error
         if url.scheme not in ("nats", "tls") or not url.hostname:
             raise InputError(f"{without_password(text)!r} is no NATS URL; write it like nats://host:4222")
         urls.append(f"{url.scheme}://{url.netloc}{'' if port else ':4222'}")
@@ -42,11 +45,24 @@ def without_password(url: str) -> str:
     return scheme + separator + rest.rpartition("@")[2]
 
 
+class _Client(Client):
+    """nats-py closes a socket politely before it reconnects. With a frozen or powered-off server and bytes unsent,
+    that lasts until TCP gives up, many minutes later, and no other server is tried meanwhile."""
+
+    def drop_socket(self) -> None:
+        with contextlib.suppress(AttributeError):  # No socket is open.
+            self._transport._io_writer.transport.abort()  # type: ignore[union-attr]
+
+    async def _attempt_reconnect(self) -> None:
+        self.drop_socket()
+        await super()._attempt_reconnect()
+
+
 class Connection:
     """A NATS client that reconnects for ever, unless the server closes it for good: then `closed` is set."""
 
     def __init__(self, servers: str, credentials: Credentials | None, *, name: str, inbox_prefix: str) -> None:
-        self.nats = Client()
+        self.nats = _Client()
         self.closed = asyncio.Event()
         self.denied: str | None = None
         """The last permission violation. The call that caused it sees only a timeout."""
@@ -86,16 +102,25 @@ class Connection:
             timeout = CONNECT_SECONDS * len(self._urls)
             await asyncio.wait([connecting, failed], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            connecting.cancel()
             failed.cancel()
+            # Python 3.11's `wait_for` loses a cancellation that meets a result, and the loop would go on.
+            while connecting.cancel():
+                await asyncio.wait([connecting], timeout=RECONNECT_WAIT_SECONDS)
         (outcome,) = await asyncio.gather(connecting, return_exceptions=True)
         if outcome is not None:
             await self.close()
-            raise self._explain(outcome if isinstance(outcome, Exception) else next(reversed(self._failures), None))
+            failures = [outcome] if isinstance(outcome, Exception) else self._failures or [TimeoutError()]
+            # One server's refusal says more than another's absence.
+            raise max(map(self._explain, failures), key=lambda error: isinstance(error, AccessError))
 
     async def close(self) -> None:
-        with contextlib.suppress(*BUS_ERRORS, RuntimeError):
-            await asyncio.wait_for(self.nats.close(), 2)
+        closing = asyncio.ensure_future(self.nats.close())
+        try:
+            await asyncio.wait([closing], timeout=CLOSE_SECONDS)
+        finally:
+            self.nats.drop_socket()
+            closing.cancel()
+        await asyncio.gather(closing, return_exceptions=True)
 
     async def send(self, subject: str, payload: bytes) -> bool:
         """Publish, unless the broker is away: a message held back until it returns would only be stale."""
@@ -108,13 +133,25 @@ class Connection:
             return False
         return True
 
-    def _explain(self, error: Exception | None) -> UnreachableError:
-        if "authorization" in str(error).lower() or "authentication" in str(error).lower():
+    def _explain(self, error: Exception) -> UnreachableError:
+        text = str(error).removeprefix("nats: ")
+        # An authentication timeout is a slow host, and may pass.
+        if re.search("authoriz|authenticat", text, re.IGNORECASE) and "timeout" not in text.lower():
+            if self._credentials == Credentials() and "@" not in "".join(self._urls):
+                return AccessError(f"{self.address} needs credentials; name them with --creds or BENCHFLEET_CREDS")
             return AccessError(f"{self.address} refused the credentials; check --creds or BENCHFLEET_CREDS")
-        if isinstance(error, ssl.SSLError):
-            return AccessError(f"TLS with {self.address} failed ({error}); check its host name and the CA in --creds")
-        cause = "connection refused" if isinstance(error, ConnectionRefusedError) else str(error or "") or "no answer"
-        return UnreachableError(f"cannot reach {self.address} ({cause}); check that nats-server runs there")
+        if isinstance(error, nats.errors.SecureConnWantedError):
+            return AccessError(f"{self.address} offers no TLS, so no credentials were sent; check the server's URL")
+        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+            cause = getattr(error, "verify_message", None) or error.reason or text
+            return AccessError(f"TLS with {self.address} failed ({cause}); check its host name and the CA in --creds")
+        if type(error).__module__.startswith(("nkeys", "binascii")):
+            return AccessError(f"the nkey seed for {self.address} is damaged; check --creds or BENCHFLEET_CREDS")
+        if isinstance(error, ConnectionRefusedError):
+            text = "connection refused"
+        return UnreachableError(
+            f"cannot reach {self.address} ({text or 'no answer'}); check that nats-server runs there"
+        )
 
     async def _note_error(self, error: Exception) -> None:
         if "permissions violation" in str(error).lower():

@@ -1,14 +1,21 @@
 """Reading a credentials file: benchfleet's own TOML, a NATS `.creds` file, or an nkey seed."""
 
+import codecs
+import os
 import re
 import ssl
 import tomllib
+from collections import UserString
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from benchfleet_proto.errors import InputError
+
+MAX_BYTES = 2**20
+_SEED = r"SU[A-Z2-7]{56}"
+_JWT_MARK = "BEGIN NATS USER JWT"
 
 
 class Credentials(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -37,33 +44,77 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
             "password": self.password,
             "token": self.token,
             "nkeys_seed_str": self.nkey_seed,
-            "user_credentials": self.creds_file,
+            "user_credentials": self._nats_creds(),
             "tls": self._tls(),
         }
         return {key: value for key, value in options.items() if value is not None}
 
+    def _nats_creds(self) -> str | UserString | None:
+        if not self.creds_file:
+            return None
+        text = _read_text(Path(self.creds_file))
+        if _JWT_MARK not in text or not re.search(_SEED, text):
+            raise InputError(f"{self.creds_file} is not a whole NATS creds file; it needs a user's JWT and seed")
+        # nats-py would take a CR or a space as part of the key. A path is better, as it is read at each reconnect.
+        clean = "".join(f"{line.strip()}\n" for line in text.splitlines())
+        return self.creds_file if clean == text else UserString(clean)
+
     def _tls(self) -> ssl.SSLContext | None:
         if not (self.ca or self.ca_file or self.cert_file):
             return None
+        pem = self.ca and "".join(f"{line.strip()}\n" for line in self.ca.splitlines() if line.strip())
         try:
-            context = ssl.create_default_context(cafile=self.ca_file, cadata=self.ca)
+            context = ssl.create_default_context(cafile=self.ca_file, cadata=pem)
             if self.cert_file:
                 context.load_cert_chain(self.cert_file, self.key_file)
-        except OSError as error:
-            raise InputError(f"the TLS certificates in the credentials cannot be loaded: {error}") from error
+        except (OSError, ValueError, TypeError) as error:
+            files = ", ".join(filter(None, [self.ca_file, self.cert_file, self.key_file])) or "`ca`"
+            raise InputError(f"the TLS certificates in the credentials ({files}) cannot be loaded: {error}") from error
         return context
 
 
 def read_credentials(path: str | Path) -> Credentials:
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path)).absolute()
+    text = _read_text(path)
+    if _JWT_MARK in text:
+        return Credentials(creds_file=str(path))
+    if seed := re.search(rf"^[ \t]*({_SEED})[ \t\r]*$", text, re.MULTILINE):
+        return Credentials(nkey_seed=seed[1])
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "BEGIN NATS USER JWT" in text:
-            return Credentials(creds_file=str(path))
-        if seed := re.search(r"^\s*(SU[A-Z2-7]{56})\s*$", text, re.MULTILINE):
-            return Credentials(nkey_seed=seed[1])
-        return msgspec.convert(tomllib.loads(text), Credentials)
+        fields = {key.lower(): value for key, value in tomllib.loads(text).items()}
+        for key, value in fields.items():
+            if key.endswith("_file") and isinstance(value, str):
+                fields[key] = str(path.parent / os.path.expanduser(value))
+        credentials = msgspec.convert(fields, Credentials)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"{path} is no credentials file, NATS creds file or nkey seed: {error}") from error
+    if problem := _problem(credentials, list(fields)):
+        raise InputError(f"the credentials in {path} {problem}")
+    return credentials
+
+
+def _problem(credentials: Credentials, keys: list[str]) -> str | None:
+    known = Credentials.__struct_fields__
+    if not keys:
+        return "are empty; copy the file again"
+    if unknown := [key for key in keys if key not in known]:
+        return f"have the unknown key {unknown[0]!r}; the keys are {', '.join(known)}"
+    if (credentials.user is None) != (credentials.password is None):
+        return "need both `user` and `password`"
+    if credentials.nkey_seed is not None and not re.fullmatch(_SEED, credentials.nkey_seed.strip()):
+        return "have an `nkey_seed` that is no user's seed, which is SU and 56 more characters"
+    return None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the credentials in {path}: {error.strerror}") from error
-    except (ValueError, msgspec.ValidationError) as error:
-        raise InputError(f"{path} is no credentials file, NATS creds file or nkey seed: {error}") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no credentials file")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, so it is no credentials file") from error
