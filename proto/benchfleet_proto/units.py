@@ -1,6 +1,5 @@
 """Durations and sizes, as people write and read them."""
 
-import math
 import re
 
 from benchfleet_proto.errors import InputError
@@ -8,6 +7,7 @@ from benchfleet_proto.errors import InputError
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MAX_SECONDS = 10 * 365 * 86400
 MAX_BYTES = 2**62
+MAX_CHARACTERS = 100
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {
@@ -18,6 +18,7 @@ _SECONDS = {
         ("m min mins minute minutes", 60),
         ("h hr hrs hour hours", 3600),
         ("d day days", 86400),
+        ("w week weeks", 7 * 86400),
     ]
     for spelling in spellings.split()
 }
@@ -30,7 +31,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 def parse_duration(value: object) -> float:
     """Seconds from `90`, `1.5h`, `1h30m`, `2 minutes` or `1:30:00`."""
-    text = str(value).strip().lower()
+    text = _short_text(value, "duration")
     parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", text)
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)
@@ -47,10 +48,18 @@ def parse_duration(value: object) -> float:
 
 def parse_size(value: object) -> int:
     """Bytes from `40GB` (powers of 1000), or `40 GiB` and `40G` (powers of 1024)."""
-    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", str(value).strip().lower())
+    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", _short_text(value, "size"))
     if not match or match[2] not in _BYTES or float(match[1]) * _BYTES[match[2]] > MAX_BYTES:
         raise InputError(f"{value!r} is not a size; write it like 512MiB, 40GB or 40 GiB")
-    return math.ceil(float(match[1]) * _BYTES[match[2]])
+    # Not rounded up: as binary floats, 16.1 × 10^9 is a little over 16,100,000,000.
+    return round(float(match[1]) * _BYTES[match[2]])
+
+
+def _short_text(value: object, what: str) -> str:
+    text = str(value).strip().lower()
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{text[:20]!r}... is too long to be a {what}; write one number and its unit")
+    return text
 
 
 def format_duration(seconds: float) -> str:

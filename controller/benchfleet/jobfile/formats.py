@@ -56,13 +56,21 @@ def _read_text(path: Path) -> str:
         raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
 
 
+_PASTED = {
+    "^```": "remove the ``` lines around the text",
+    "(^|[=:,[{])\\s*[\u2018\u2019\u201c\u201d]": "replace the curly quotes with plain ones",
+    "[\u00a0\u200b\u202f\ufeff]": "replace the no-break or invisible space with a plain one",
+}
+
+
 def syntax_error(language: str, text: str, line: int, reason: str, fix: str = "") -> InputError:
     lines = text.split("\n")
     source = lines[line - 1] if 0 < line <= len(lines) else ""
-    if re.search("[\u2018\u2019\u201c\u201d]", source):
-        fix = "replace the curly quotes with plain ones"
-    elif re.search("[\u00a0\u200b\u202f\ufeff]", source):
-        fix = "replace the no-break or invisible space with a plain one"
+    # YAML often notices a fault only on the next line.
+    for number in range(min(line, len(lines)), max(line - 2, 0), -1):
+        if pasted := next((fix for sign, fix in _PASTED.items() if re.search(sign, lines[number - 1])), None):
+            line, source, fix = number, lines[number - 1], pasted
+            break
     quoted = f"\n  {shown(source.strip(' '))}" if source.strip() else ""
     return InputError(f"line {line}: not valid {language}: {reason[:200]}{'; ' if fix else ''}{fix}{quoted}")
 

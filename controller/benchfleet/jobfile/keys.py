@@ -1,7 +1,7 @@
 """Every key of a job file and its kind, but for the inside of `matrix`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from benchfleet.jobfile.kinds import (
@@ -158,9 +158,12 @@ class Later(Kind):
         return {}
 
 
+def _without_none(words: Iterable[str]) -> list[str]:
+    return [word for word in words if word != "none"]
+
+
 ENV = Named(Text())
 CONDITION = Named(Many(Text()))
-CATEGORY = Choice(*DEFAULT_ACTIONS)
 
 STEP = Table(
     "in an entry of steps",
@@ -231,10 +234,10 @@ RULE = Table(
     {
         "id": Word(),
         "pattern": Text(),
-        "category": CATEGORY,
+        "category": Choice(*DEFAULT_ACTIONS),
         "example": Text(),
         "advice": Text(),
-        "strength": Word(),
+        "strength": Choice("specific", "generic", "consequence", "weak", "aftermath"),
         "unrecoverable": Flag(),
     },
     required=("id", "pattern", "category"),
@@ -266,7 +269,7 @@ JOB = Table(
         "metrics": Named(METRIC),
         "checks": Many(CHECK),
         "rules": Many(RULE),
-        "actions": Named(Choice(*get_args(Action)), key=CATEGORY),
+        "actions": Named(Choice(*_without_none(get_args(Action))), key=Choice(*_without_none(DEFAULT_ACTIONS))),
         "$schema": Text(),
     },
 )

@@ -5,14 +5,15 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, shown, suggestion
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import Scalar, param_text
 from benchfleet_proto.units import MIB, parse_duration, parse_size
 
+T = TypeVar("T")
 Schema = dict[str, Any]
 SCALAR_TYPES = ["string", "number", "boolean"]
 
@@ -159,12 +160,7 @@ class Duration(Kind):
     def read(self, value: object, path: KeyPath) -> float:
         if isinstance(value, datetime.timedelta):
             value = value.total_seconds()
-        try:
-            seconds = parse_duration(_plain_digits(value, path))
-        except KeyProblem:
-            raise KeyProblem(path, f"expected a duration such as 90, 5m or 1h30m, not {shown(value)}") from None
-        except InputError as error:
-            raise KeyProblem(path, str(error)) from None
+        seconds = _parsed(parse_duration, value, path, "a duration such as 90, 5m or 1h30m")
         if seconds == 0 and not self.zero:
             raise KeyProblem(path, "must be longer than 0; leave it out to set no limit of your own")
         return seconds
@@ -179,23 +175,23 @@ class Size(Kind):
         # Nobody asks for 40 bytes of GPU memory, and taking it so would let the job run anywhere.
         if (number := as_number(value)) is not None and 0 < number < MIB:
             raise KeyProblem(path, f"{shown(value)} has no unit; write {number:g}GiB or {number:g}MiB")
-        try:
-            return parse_size(_plain_digits(value, path))
-        except KeyProblem:
-            raise KeyProblem(path, f"expected a size such as 40GB or 40 GiB, not {shown(value)}") from None
-        except InputError as error:
-            raise KeyProblem(path, str(error)) from None
+        return _parsed(parse_size, value, path, "a size such as 40GB or 40 GiB")
 
     def schema(self) -> Schema:
         text = {"type": "string", "pattern": r"^\s*[0-9.]", "examples": ["40GB", "40 GiB"]}
         return {"anyOf": [text, {"const": 0}, {"type": "number", "minimum": MIB}]}
 
 
-def _plain_digits(value: object, path: KeyPath) -> str:
-    """The value as text, with a number such as 4e10 written out."""
+def _parsed(parse: Callable[[object], T], value: object, path: KeyPath, expected: str) -> T:
+    if isinstance(value, Mapping | list | tuple):
+        raise KeyProblem(path, f"expected {expected}, not {shown(value)}")
     text = param_text(read_scalar(value, path))
-    number = as_number(value)
-    return f"{number:.9f}" if number is not None and "e" in text.lower() and number < 1e19 else text
+    if "e" in text.lower() and (number := as_number(text)) is not None:
+        text = f"{number:.9f}"
+    try:
+        return parse(text)
+    except InputError as error:
+        raise KeyProblem(path, str(error)) from None
 
 
 class Many(Kind):

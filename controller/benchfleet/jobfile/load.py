@@ -13,6 +13,7 @@ from benchfleet.jobfile.kinds import Many, Named, Text, as_number
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, path_text, shown, suggestion
 from benchfleet.jobfile.sweep import expand_here, read_matrix
 from benchfleet.jobfile.validate import validate_spec
+from benchfleet.jobfile.validate_matrix import check_near_misses
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import MAX_STEPS, Check, JobSpec, MetricPattern, Resources, RuleSpec, Step
 
@@ -45,6 +46,7 @@ def load_job(source: JobSource, overrides: Mapping[str, object] = {}, *, glob: N
     try:
         spec = _build(_merge(job, changes), source, glob)
         validate_spec(spec)
+        check_near_misses(spec, ignored=changes.get("set", {}))
     except KeyProblem as problem:
         if flag := _overridden(problem.path, changes):
             raise _flag_error(flag, problem.text) from None
@@ -117,7 +119,7 @@ def _build(job: dict[str, Any], source: JobSource, glob: NodeGlob | None) -> Job
             return glob(pattern, on[0]), f"on the node {shown(on[0])}"
         return expand_here(pattern, job_folder(source))
 
-    parts = {
+    parts: dict[str, Any] = {
         "name": job.get("name") or _default_name(source, steps),
         "steps": steps,
         "matrix": read_matrix(job.get("matrix"), job.pop("set", {}), expand),

@@ -160,8 +160,6 @@ def _check_check(check: Check, path: KeyPath, steps: list[str]) -> None:
                 raise KeyProblem((*path, key), "a tolerance cannot be negative; it applies in both directions")
             if check.against is None:
                 raise KeyProblem((*path, key), "a tolerance needs 'against': a step or a number to compare with")
-    if check.against is None and check.min is None and check.max is None:
-        raise KeyProblem(path, "has nothing to compare with; add against, min or max")
     if check.step is not None and check.step == check.against:
         raise KeyProblem((*path, "against"), "compares a step with itself; name another step")
     if check.min is not None and check.max is not None and check.min > check.max:

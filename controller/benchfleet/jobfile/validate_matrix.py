@@ -1,11 +1,14 @@
 """Checks the matrix, and every use of its keys."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Container, Iterable, Iterator
 
 import msgspec
 
 from benchfleet.jobfile.keys import MAX_GPUS, REFERENCE
+from benchfleet.jobfile.kinds import as_number
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, shown, suggestion
 from benchfleet_proto.matrix import cells
 from benchfleet_proto.spec import Condition, JobSpec, Matrix, Params, holds, param_text
@@ -57,6 +60,31 @@ def validate_matrix(spec: JobSpec) -> None:
     for cell in samples if counts else samples[:1]:
         _check_gpus(spec, cell)
     _check_references(spec, samples, every_key)
+
+
+def check_near_misses(spec: JobSpec, ignored: Container[str]) -> None:
+    """A condition may name a value that the matrix lacks today. But `Vulkan` beside `vulkan` is a slip that would
+    quietly run or skip the wrong cells."""
+    matrix = spec.matrix or Matrix()
+    conditions: list[tuple[KeyPath, Condition]] = [
+        *((("matrix", "exclude", index), condition) for index, condition in enumerate(matrix.exclude)),
+        *((("matrix", "set", index, "where"), one.where) for index, one in enumerate(matrix.overrides)),
+        *((("steps", index, "when"), step.when) for index, step in enumerate(spec.steps)),
+    ]
+    tested = {key for _, condition in conditions for key in condition if key not in ignored}
+    sources = itertools.chain(*matrix.axes.values(), (override.values for override in matrix.overrides))
+    actual = {(key, param_text(value)) for params in sources for key, value in params.items() if key in tested}
+    by_look = {(key, _look(text)): text for key, text in sorted(actual)}
+    for path, condition in conditions:
+        for key, allowed in condition.items():
+            for text in map(param_text, allowed):
+                if (key, text) not in actual and (meant := by_look.get((key, _look(text)))):
+                    raise KeyProblem((*path, key), f"no cell has {shown(text)}; did you mean {shown(meant)}?")
+
+
+def _look(text: str) -> str | float:
+    number = as_number(text)
+    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".") if number is None else number
 
 
 def _axis_keys(matrix: Matrix) -> dict[str, str]:

@@ -13,6 +13,8 @@ from benchfleet_proto.errors import InputError
 from benchfleet_proto.units import MIB
 
 MAX_DEPTH = 32
+MAX_WRITTEN_VALUES = 50_000
+"""The parser is pure Python, and this many take it about two seconds."""
 MAX_EXPANDED_BYTES = 2 * MIB
 """With aliases written out. Each value counts as its text and VALUE_BYTES more."""
 VALUE_BYTES = 8
@@ -52,6 +54,7 @@ class _Builder:
         self._stream = stream
         self._anchors: dict[str, tuple[object, int]] = {}
         self._size = 0
+        self._written = 0
 
     def documents(self) -> Iterator[object]:
         for event in self._stream:
@@ -63,6 +66,9 @@ class _Builder:
             yield event
 
     def _value(self, event: events.NodeEvent, depth: int) -> object:
+        self._written += 1
+        if self._written > MAX_WRITTEN_VALUES:
+            raise _at(event, f"a YAML job file may hold {MAX_WRITTEN_VALUES:,} values; use more axes, or TOML or JSON")
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 raise _at(event, f"no anchor {shown(event.anchor)} is complete here; put text such as *.gguf in quotes")
