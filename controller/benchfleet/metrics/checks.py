@@ -123,9 +123,10 @@ def _mismatch(check: Check, row: Metric, expected: float, expectation: str) -> I
     rounding = min(2 * math.ulp(magnitude), allowed * 1e-6)
     if not (math.isfinite(difference) and difference <= allowed + rounding):
         limits = " or ".join(f"{key} = {limit:g}" for key, limit in (("abs", check.abs), ("rel", check.rel)) if limit)
+        verdict = f"more than {limits}" if limits else "and must be equal"
         yield (
             f"{_stated(row)}, but {expectation}: they differ by {difference:.6g} "
-            f"({difference / (magnitude or 1):.3g} relative), {f'more than {limits}' if limits else 'and must be equal'}"
+            f"({difference / (magnitude or 1):.3g} relative), {verdict}"
         )
 
 

@@ -15,6 +15,7 @@ MAX_FOREIGN_LINES = 2000
 """How many other lines may stand between two lines of one document."""
 
 _TOKEN = re.compile(r'\s*+("(?:[^"\\]++|\\.)*+"|[][{}:,]|-?\d[\d.eE+-]*+|true|false|null|NaN|-?Infinity|-?nan|-?inf)')
+_SAMPLE = re.compile(r"(\d++(?:\.\d++)?(?:e-?\d++)?),")
 _CLOSERS = re.compile(r"[]}, ]*+")
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -39,12 +40,9 @@ class JsonParser(Parser):
         """An object has ended. `name` is its key, or its array's, and is empty for the one that `enter` began."""
         raise NotImplementedError
 
-    def opened(self, name: str) -> None:
-        """An array has begun."""
-
-    def enter(self, depth: int = 1) -> None:
-        """Start afresh, this many objects deep: their opening braces went by before the trigger."""
-        self._stack = [_Frame("", {}) for _ in range(depth)]
+    def enter(self, *names: str) -> None:
+        """Start afresh, inside the outermost object and these within it, whose braces went by before the trigger."""
+        self._stack = [_Frame(name, {}) for name in ("", *names)]
         self._keys = 0
         self.following = MAX_FOREIGN_LINES
 
@@ -54,6 +52,11 @@ class JsonParser(Parser):
 
     def read_json(self, line: str) -> None:
         if not self._stack:
+            return
+        if self._stack[-1].fields is None and (sample := _SAMPLE.fullmatch(line)):
+            # By far the commonest line, so it skips the tokenizer.
+            self.following = MAX_FOREIGN_LINES
+            self._store(self._stack[-1], float(sample[1]))
             return
         tokens = []
         position = 0
@@ -68,7 +71,8 @@ class JsonParser(Parser):
             for text in tokens:
                 self._take(text)
                 if not self._stack:
-                    return self.leave()
+                    self.leave()
+                    break
 
     def _take(self, token: str) -> None:
         frame = self._stack[-1]
@@ -77,8 +81,6 @@ class JsonParser(Parser):
             self._stack.append(_Frame(name, {} if token == "{" else None))
             if len(self._stack) > MAX_DEPTH:
                 self.leave()
-            elif token == "[":
-                self.opened(name)
         elif token in "}]":
             self._close()
         elif token == ",":

@@ -7,9 +7,11 @@ MAX_LINE_BYTES = 64 * 1024
 """The rest of a longer line is not read."""
 
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[()][0-9A-B])")
+# Open MPI tags each write, so a row that is printed in parts has tags inside it too.
+_MPI_TAG = re.compile(r"(?:\[[\w.,:@-]{1,80}+\]){1,2}<std(?:out|err)>:")
 _PREFIX = re.compile(
     r"""(?:\s*+(?:
-        \[[\w.-]*+(?:,\d++)*+\](?:\[[\w.:-]++\])?<std(?:out|err)>:       # Open MPI
+        [\w.-]++(?<=\d)\ ++\|(?=\ |$)                                    # docker compose
       | \[(?:[A-Za-z_]*+\ ?\d++)\]:?                                     # torchrun, MPICH
       | (?:\d++|[a-z][a-z._-]*+\d[\w.-]*+):(?=\s|$)                      # srun --label, pdsh
       | \([\w.:-]++\ pid=\d++[^)]*+\)                                    # Ray, vLLM
@@ -49,5 +51,7 @@ def decode(line: bytes) -> str:
 
 def without_prefix(line: str) -> str:
     """The line as the tool printed it, before a launcher put a rank, a host or a time in front."""
+    if "]<std" in line:
+        line = _MPI_TAG.sub("", line)
     prefix = _PREFIX.match(line)
     return (line[prefix.end() :] if prefix else line).strip()

@@ -53,7 +53,10 @@ class Parser:
             labels=self._bounded(labels) if labels else {},
             tool=self.tool,
         )
-        self._collector.add(metric, detail=detail)
+        if detail:
+            self._collector.add_detail(metric)
+        else:
+            self._collector.add(metric)
 
     def fault(self, category: FaultCategory, rule: str, evidence: str) -> None:
         self._collector.fault(Fault(category, f"{self.tool}.{rule}", clip(" ".join(evidence.split()))))

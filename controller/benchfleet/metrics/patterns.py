@@ -19,10 +19,11 @@ MAX_PROGRAM_SIZE = 10_000
 MAX_LABEL_GROUPS = 8
 MAX_LABEL_CHARS = 64
 
-# Escapes, quoted text and character classes are matched too, so that a `^` inside one is left alone.
-_START_ANCHOR = re.compile(
-    r"(\^|\\A)|\\Q.*?(?:\\E|$)|\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\[:[^]]*\]|\\.|[^]\\])*\]", re.DOTALL
-)
+# Escapes, quoted text and character classes are matched too, so that a `^` or `$` inside one is left alone.
+_PIECE = re.compile(r"\^|\$|\\Q.*?(?:\\E|$)|\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\[:[^]]*\]|\\.|[^]\\])*\]", re.DOTALL)
+
+# In a block, a line still has its rank prefix and its trailing spaces.
+_LOOSE_ANCHORS = {"^": "(?:)", r"\A": "(?:)", "$": r"(?:\s*$)", r"\z": r"(?:\s*$)"}
 
 
 class Declared:
@@ -47,8 +48,7 @@ class Declared:
             raise InputError(f"metrics.{name}.pattern needs a group around the number, as in 'took ([\\d.]+) ms'")
         if len(self._labels) > MAX_LABEL_GROUPS:
             raise InputError(f"metrics.{name}.pattern has more than {MAX_LABEL_GROUPS} named groups")
-        # In a block, a rank prefix may stand where the pattern expects the start of the line.
-        loose = _START_ANCHOR.sub(lambda match: "(?:)" if match[1] else match[0].replace(r"\z", "$"), spec.pattern)
+        loose = _PIECE.sub(lambda piece: _LOOSE_ANCHORS.get(piece[0], piece[0]), spec.pattern)
         self._finder = _compile(name, f"(?m){loose}", limited=False)
 
     def find(self, block: bytes) -> Iterator[int]:

@@ -3,6 +3,7 @@
 Whole blocks are searched for triggers, and Python sees only the lines that hold one, or that a parser follows.
 """
 
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -15,6 +16,8 @@ from benchfleet_proto.spec import MetricPattern
 
 MAX_PARSER_ERRORS = 10
 """A parser that raises this often in one log sees no more of it."""
+
+_NEXT_LINE = re.compile(rb".+")
 
 
 class MetricReader:
@@ -99,11 +102,15 @@ class _Scan:
 
     def _follow(self, block: bytes, position: int, stop: int) -> None:
         while self._followers and position < stop:
-            end = block.index(b"\n", position)
-            self._give(block[position:end], self._followers)
-            position = end + 1
+            line = _NEXT_LINE.search(block, position, stop)
+            if line is None:
+                return
+            self._give(line[0], self._followers)
+            position = line.end()
 
     def _give(self, raw: bytes, indices: set[int]) -> None:
+        if not raw:
+            return
         text = decode(raw)
         line = without_prefix(text)
         first_declared = len(self._registry.parsers)
@@ -111,11 +118,9 @@ class _Scan:
             if index >= first_declared:
                 self._declared[index - first_declared].read(text, line, self._collector)
             elif self._errors.get(index, 0) < MAX_PARSER_ERRORS:
-                self._parse(index, line, cut=len(raw) >= MAX_LINE_BYTES, blank=not raw)
+                self._parse(index, line, cut=len(raw) >= MAX_LINE_BYTES)
 
-    def _parse(self, index: int, line: str, *, cut: bool, blank: bool) -> None:
-        if blank:
-            return
+    def _parse(self, index: int, line: str, *, cut: bool) -> None:
         self._followers.discard(index)
         try:
             if index not in self._parsers:

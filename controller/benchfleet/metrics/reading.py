@@ -1,6 +1,7 @@
 """What one log yields, and the bounds on it."""
 
 import math
+from itertools import accumulate
 from typing import Literal
 
 import msgspec
@@ -10,8 +11,8 @@ from benchfleet_proto.record import Metric
 
 MAX_METRIC_BYTES = 128 * 1024
 """For one log's metrics as JSON, which is about a thousand of them."""
-DETAIL_SHARE = 0.75
-"""Details and repeats may fill this much of it, so that a summary printed after them still fits."""
+REPEAT_SHARE = 0.75
+"""Repeats of a metric may fill this much of it, so that a summary printed after them still fits."""
 MAX_THINNED_SERIES = 16
 MAX_NAME_CHARS = 200
 MAX_UNIT_CHARS = 32
@@ -51,6 +52,10 @@ def finite(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
+def _size(metric: Metric) -> int:
+    return len(msgspec.json.encode(metric)) + 1
+
+
 class _Thinned:
     """The values of a series that came after the bound, cut down to those that decide most checks."""
 
@@ -81,27 +86,40 @@ class Collector:
         self._bytes = 0
         self._reading = Reading()
         self._series: set[_SeriesKey] = set()
+        self._declared: set[str] = set()
+        self._details: list[Metric] = []
+        self._detail_bytes = 0
         self._thinned: dict[_SeriesKey, _Thinned] = {}
         self._dropped = 0
         self._dropped_warnings = 0
 
-    def add(self, metric: Metric, *, detail: bool = False, declared: bool = False) -> None:
+    def add(self, metric: Metric, *, declared: bool = False) -> None:
         """A declared metric's first value is kept whatever the bound, since its absence would fail the job."""
         key = (metric.name, frozenset(metric.labels.items()))
-        repeat = key in self._series
         if thinned := self._thinned.get(key):
             thinned.add(metric)
             return
-        size = len(msgspec.json.encode(metric)) + 1
-        limit = self._max_bytes * (DETAIL_SHARE if detail or repeat else 1)
-        if self._bytes + size <= limit or (declared and not repeat):
+        repeat = key in self._series
+        size = _size(metric)
+        first_declared = declared and metric.name not in self._declared
+        if first_declared or self._bytes + size <= self._max_bytes * (REPEAT_SHARE if repeat else 1):
             self._bytes += size
             self._series.add(key)
             self._reading.metrics.append(metric)
+            if declared:
+                self._declared.add(metric.name)
         elif repeat and len(self._thinned) < MAX_THINNED_SERIES and self._bytes + 4 * size <= self._max_bytes:
             self._bytes += 4 * size
             self._thinned[key] = _Thinned()
             self._thinned[key].add(metric)
+        else:
+            self._dropped += 1
+
+    def add_detail(self, metric: Metric) -> None:
+        """Details come last, in the room that the other metrics leave."""
+        if self._detail_bytes < self._max_bytes:
+            self._detail_bytes += _size(metric)
+            self._details.append(metric)
         else:
             self._dropped += 1
 
@@ -137,6 +155,9 @@ class Collector:
                     f"{name}: {left_out} values were left out; the first, last, lowest and highest are kept, "
                     "but a sum, mean or median lacks the others"
                 )
-        if self._dropped:
-            warnings.append(f"{self._dropped} metrics were left out: a log keeps {self._max_bytes // 1024} KiB of them")
+        room = self._max_bytes - self._bytes
+        fitting = sum(total <= room for total in accumulate(map(_size, self._details)))
+        metrics += self._details[:fitting]
+        if dropped := self._dropped + len(self._details) - fitting:
+            warnings.append(f"{dropped} metrics were left out: a log keeps {self._max_bytes // 1024} KiB of them")
         return msgspec.structs.replace(self._reading, metrics=metrics, warnings=warnings)

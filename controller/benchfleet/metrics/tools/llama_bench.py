@@ -69,7 +69,7 @@ class LlamaBench(JsonParser):
         r"build: \w+ \(\d+\)",
         r'"build_commit": ?"',
         r'build_commit"?,"?build_number',
-        r':\d\dZ"?,"?\d+"?,"?\d+"?,',
+        r':\d\dZ"?,"?\d+"?,"?\d+"?,"?\d+\.\d+"?,"?\d+\.\d+',
     )
 
     def start(self) -> None:
@@ -112,7 +112,8 @@ class LlamaBench(JsonParser):
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
         if cells[-2:] == ["test", "t/s"] and "model" in cells:
             self._columns = [clip(cell) for cell in cells[cells.index("model") : -2][:MAX_LABELS]]
-            return self._begin_table(line)
+            self._begin_table(line)
+            return
         if len(cells) < 3 or not _TEST.fullmatch(cells[-2]) or not (speed := _SPEED.fullmatch(cells[-1])):
             return
         if (value := number(speed[1])) is None:

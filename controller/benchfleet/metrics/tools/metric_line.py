@@ -19,7 +19,8 @@ class MetricLine(Parser):
         words = _WORD.findall(line)[1:]
         value = number(words[1]) if len(words) > 1 else None
         if value is None or not (name := _unquoted(words[0])):
-            return self.warn(f"a name and then a plain number were expected in {line!r}")
+            self.warn(f"a name and then a plain number were expected in {line!r}")
+            return
         unit = " ".join(_unquoted(word) for word in words[2:] if "=" not in word)
         labels = {key: _unquoted(text) for key, _, text in (word.partition("=") for word in words[2:] if "=" in word)}
         better = direction(unit)

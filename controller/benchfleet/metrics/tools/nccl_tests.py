@@ -1,0 +1,153 @@
+"""nccl-tests and rccl-tests. The header says which columns there are; their alignment cannot be trusted."""
+
+import re
+
+from benchfleet.metrics.parser import Parser
+from benchfleet.metrics.reading import clip
+from benchfleet.metrics.values import number
+
+MAX_LINES_INSIDE_ROW = 2000
+"""A row is printed in three parts, and NCCL_DEBUG's lines can fall between them."""
+MAX_COLUMNS = 64
+
+_TYPES = r"u?int\d{1,2}|half|float|double|bfloat16|fp?8\w{0,8}"
+_ROW = re.compile(rf"(\d{{1,20}}) ++\d++ ++({_TYPES})(?: ++(sum|prod|max|min|avg|mulsum|none))?")
+_CELL = re.compile(r" ++(-?(?:\d++(?:\.\d++)?(?:e[-+]\d++)?|nan|inf)\*?|N/A)(?![-:])")
+_FOOTER = re.compile(r"# *+(Out of bounds values|Avg bus bandwidth) *+: *+(\S++) *+(\w*)")
+_COLLECTIVE = re.compile(r"# Collective test starting: (\S++)")
+_VERSION = re.compile(r"(?:# )?(nccl-tests|rccl-tests|NCCL|RCCL):? [Vv]ersion[ :]++(\S++)")
+_UNITS = {"time": "us", "cputime": "us", "algbw": "GB/s", "busbw": "GB/s"}
+_USUAL_COLUMNS = ["time", "algbw", "busbw", "error"] * 2
+_BOTH_PLACES = ("out-of-place", "in-place")
+
+
+class NcclTests(Parser):
+    tool = "nccl-tests"
+    triggers = (
+        r"algbw +busbw",
+        r"  in-place|# +in-place|  out-of-place",
+        rf"\d +\d+ +({_TYPES})",
+        r"# *(Out of bounds values|Avg bus bandwidth|Collective test starting)",
+        r"([nr]ccl-tests:?|[NR]CCL) [Vv]ersion",
+    )
+
+    def start(self) -> None:
+        self._columns: list[str] = []
+        self._places: tuple[str, ...] = _BOTH_PLACES
+        self._collective: dict[str, str] = {}
+        self._versions: dict[str, str] = {}
+        self._header = ""
+        self._awaits_row = False
+        self._empty_tables = 0
+        self._rows = 0
+        self._peak: float | None = None
+        self._row: re.Match[str] | None = None
+        self._cells: list[str] = []
+
+    def read(self, line: str) -> None:
+        if row := _ROW.match(line):
+            self._row, self._cells = row, []
+            self._take_cells(row, line[row.end() :])
+        elif footer := _FOOTER.match(line):
+            self._read_footer(footer)
+        elif collective := _COLLECTIVE.match(line):
+            self._end_table()
+            self._collective = {"collective": collective[1].rpartition("/")[2].removesuffix("_perf")}
+        elif version := _VERSION.match(line):
+            self._versions["build" if "tests" in version[1] else "library"] = clip(f"{version[1]} {version[2]}")
+        elif line.startswith("#"):
+            self._read_header(line)
+        elif self._row and len(_cells(f" {line}")) >= 4:
+            self._take_cells(self._row, f" {line}")
+
+    def _read_header(self, line: str) -> None:
+        words = line[1:].split()[:MAX_COLUMNS]
+        if words[:2] == ["size", "count"] and "busbw" in words:
+            self._end_table()
+            self._columns = [word for word in words[2:] if word not in ("type", "redop", "timestamp")]
+            self._header = clip(line)
+            self._awaits_row = True
+            self._empty_tables += 1
+        elif words and words[0] in _BOTH_PLACES:
+            self._places = tuple(place for place in _BOTH_PLACES if place in words)
+
+    def _take_cells(self, row: re.Match[str], text: str) -> None:
+        self._cells += _cells(text)
+        # A log whose top was cut off has no header.
+        columns = self._columns or (["root"] if len(self._cells) == 9 else []) + _USUAL_COLUMNS
+        # Some versions of rccl-tests name further columns, of text, after the last figure.
+        checks = [index for index, column in enumerate(columns) if column in ("#wrong", "error", "busbw")]
+        if len(self._cells) <= checks[-1]:
+            self._row, self.following = (row, MAX_LINES_INSIDE_ROW) if self._columns else (None, 0)
+            return
+        self._row, self.following = None, 0
+        self._rows += 1
+        self._empty_tables -= self._awaits_row
+        self._awaits_row = False
+        labels = {**self._collective, "size": _size_label(int(row[1])), "type": row[2]}
+        if row[3] not in (None, "none"):
+            labels["redop"] = row[3]
+        places = iter(self._places)
+        for column, cell in zip(columns, self._cells, strict=False):
+            value = number(cell.rstrip("*"))
+            if column in ("time", "cputime"):
+                labels["place"] = next(places, _BOTH_PLACES[1])
+            if column == "root" and cell != "-1":
+                labels["root"] = cell
+            elif column in _UNITS and int(row[1]) > 0:
+                self.add(column, value, _UNITS[column], labels=labels, detail=True)
+                if column == "busbw" and value is not None:
+                    self._peak = max(value, self._peak or 0.0)
+            # The old `error` column is the largest rounding error, which is seldom 0.
+            elif (column == "#wrong" and value) or cell.endswith("*"):
+                self.fault("wrong_result", "wrong_values", f"{column} is {cell} in: {row[0]} {' '.join(self._cells)}")
+
+    def _read_footer(self, footer: re.Match[str]) -> None:
+        self._row, self.following = None, 0
+        value = number(footer[2])
+        if value is None:
+            return
+        if footer[1] == "Out of bounds values":
+            self.add("out_of_bounds", value, "values", better="lower", labels=self._collective)
+            if value or footer[3] == "FAILED":
+                self.fault("wrong_result", "wrong_values", footer[0])
+        elif not self._awaits_row:
+            self.add("avg_busbw", value, "GB/s", labels=self._collective)
+            if footer[3] == "FAILED":
+                self.warn(f"the average bus bandwidth, {footer[2]} GB/s, is under the minimum that was set")
+            self._end_table()
+
+    def _end_table(self) -> None:
+        if self._peak is not None:
+            self.add("peak_busbw", self._peak, "GB/s", labels=self._collective)
+        self._peak = None
+
+    def finish(self) -> None:
+        self._end_table()
+        if self._header or self._rows:
+            for key, version in self._versions.items():
+                self.describe(key, version)
+        if self._header and not self._rows:
+            self.fault("no_result", "no_rows", f"a table with no rows: {self._header}")
+        elif self._empty_tables:
+            self.warn(f"tables with no rows: {self._empty_tables}")
+
+
+def _cells(text: str) -> list[str]:
+    cells: list[str] = []
+    position = 0
+    while len(cells) < MAX_COLUMNS and (cell := _CELL.match(text, position)):
+        cells.append(cell[1])
+        position = cell.end()
+    return cells
+
+
+def _size_label(size: int) -> str:
+    """As the tool's `-b` and `-e` take it."""
+    for suffix, scale in (("G", 2**30), ("M", 2**20), ("K", 2**10)):
+        if size and size % scale == 0:
+            return f"{size // scale}{suffix}"
+    return str(size)
+
+
+PARSER = NcclTests

@@ -1,0 +1,80 @@
+"""pytest-benchmark, as its terminal table or as JSON. Times are in seconds in both."""
+
+import re
+
+from benchfleet.metrics.cases import CaseParser, Figure
+from benchfleet.metrics.json_stream import JsonObject, figure, part
+from benchfleet.metrics.values import SECONDS_IN, number
+
+MAX_FOREIGN_LINES = 200
+
+_HEADER = re.compile(r"Name \(time in ([num]?s)\)(.*)")
+_RATIO = re.compile(r"\((?:>?[\d.]++|inf|nan)\)")
+_JSON_START = re.compile(r'"machine_info": ?\{')
+
+
+class PytestBenchmark(CaseParser):
+    tool = "pytest-benchmark"
+    triggers = (r"Name \(time in [num]?s\)", r'"machine_info": ?\{')
+
+    def start(self) -> None:
+        super().start()
+        self._columns: list[str] = []
+        self._seconds = 1.0
+        self._rules = 0
+        self._whole_json = False
+
+    def read(self, line: str) -> None:
+        if header := _HEADER.fullmatch(line):
+            self._columns = [word for word in header[2].lower().split() if not word.startswith("(")]
+            self._seconds = SECONDS_IN[header[1]]
+            self._rules = 0
+            self.following = MAX_FOREIGN_LINES
+        elif start := _JSON_START.search(line):
+            self._columns = []
+            self.enter()
+            self.read_json(line[start.start() :])
+        elif not self._columns:
+            self.read_json(line)
+        elif not line.strip("-"):
+            self._rules += 1
+            if self._rules == 2:
+                self._columns, self.following = [], 0
+        else:
+            self._read_row(line)
+
+    def _read_row(self, line: str) -> None:
+        words = [word for word in line.split() if not _RATIO.fullmatch(word)]
+        name = " ".join(words[: -len(self._columns)])
+        cells = dict(zip(reversed(self._columns), reversed(words), strict=False))
+        values = {key: number(cell.replace(",", "").replace(";", "")) for key, cell in cells.items()}
+        if name and None not in values.values():
+            self.following = MAX_FOREIGN_LINES
+            stats = {key: float(f"{(value or 0) * self._seconds:.12g}") for key, value in values.items()}
+            for each in _figures(name, stats):
+                self.from_text(name, each)
+
+    def closed(self, name: str, fields: JsonObject) -> None:
+        if name == "benchmarks" and isinstance(case := fields.get("name"), str):
+            for each in _figures(case, part(fields, "stats")):
+                self.from_json(case, each)
+        elif name == "" and {"commit_info", "benchmarks"} <= fields.keys():
+            self._whole_json = True
+            self.describe("build", fields.get("version"))
+            self.describe("python", part(fields, "machine_info").get("python_version"))
+
+    def finish(self) -> None:
+        super().finish()
+        if self._whole_json and not self.found_any:
+            self.fault("no_result", "no_rows", "pytest-benchmark's JSON lists no benchmarks")
+
+
+def _figures(case: str, stats: JsonObject) -> list[Figure]:
+    return [
+        Figure(f"{case}.{key}", value, "s", figure(stats, "stddev") if key == "mean" else None, detail=key != "median")
+        for key in ("median", "mean", "min", "max")
+        if (value := figure(stats, key)) is not None
+    ]
+
+
+PARSER = PytestBenchmark
