@@ -1,0 +1,3 @@
+from benchfleet_agent.main import main
+
+main()

@@ -1,0 +1,280 @@
+"""All the attempts on this node: starting them once, following them through the keepers, and forgetting them."""
+
+import asyncio
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import structlog
+
+from benchfleet_agent import attempt as stored
+from benchfleet_agent.attempt import Attempt, Record
+from benchfleet_agent.config import Config
+from benchfleet_agent.gpus import Monitor
+from benchfleet_agent.health import Health
+from benchfleet_agent.keeper import processes
+from benchfleet_agent.keeper.protocol import Outcome
+from benchfleet_agent.keepers import Keeper, end_orphan, find_keepers, start_keeper
+from benchfleet_agent.outbox import Outbox
+from benchfleet_agent.outcomes import make_exit
+from benchfleet_agent.planning import Planner, free_port
+from benchfleet_agent.shipping import Shipper
+from benchfleet_agent.state import StateFolder
+from benchfleet_proto.messages import Assign, CheckHealth, Describe, Exit, Forget, Kill, Offer, Resend, StopReason
+
+MAX_FORGOTTEN = 10_000
+MAX_ANCESTORS = 64
+KEEPER_RESTART_SECONDS = 0.2
+
+_KILL_DETAILS = {
+    "cancelled": "the job was cancelled",
+    "hung": "the job printed nothing more after an unrecoverable error",
+    "peer_failed": "another rank of the gang failed",
+    "superseded": "the controller no longer wants this attempt",
+}
+
+log = structlog.get_logger()
+
+
+def ownership(marks: set[int]) -> Callable[[int], bool]:
+    """Whether a process belongs to an attempt with one of these marks. Any thread may ask."""
+
+    def owns(pid: int) -> bool:
+        for _ in range(MAX_ANCESTORS):
+            mark = processes.read_mark(pid)
+            if mark and mark - mark % processes.MARKS_PER_ATTEMPT in marks:
+                return True
+            if (pid := processes.parent_of(pid)) <= 1:
+                break
+        return False
+
+    return owns
+
+
+class Attempts:
+    def __init__(
+        self,
+        config: Config,
+        state: StateFolder,
+        *,
+        monitor: Monitor,
+        health: Health,
+        outbox: Outbox,
+        marks: set[int],
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self.held: dict[str, Attempt] = {}
+        self.shipper = Shipper(state, config.node, tasks, self.report)
+        self._state = state
+        self._monitor = monitor
+        self._health = health
+        self._outbox = outbox
+        self._marks = marks
+        self._tasks = tasks
+        self._planner = Planner(config, state)
+        self._forgotten: OrderedDict[str, None] = OrderedDict()
+        self._ports: set[int] = set()
+        self._keepers: list[Keeper] = []
+        self._keeper: Keeper | None = None
+        self._keeper_ready = asyncio.Event()
+
+    async def adopt(self) -> None:
+        """Take over what earlier agents left, and start this one's keeper."""
+        self._keepers = await find_keepers(self._state)
+        kept = {token for keeper in self._keepers for token in keeper.tokens}
+        for token in stored.stored_tokens(self._state):
+            if record := stored.read_record(self._state, token):
+                attempt = self._hold(record)
+                self.shipper.restore(attempt)
+                if token not in kept:
+                    self._recover(attempt)
+        for path in stored.leftovers(self._state, {*self.held, *kept}):
+            self._tasks.create_task(asyncio.to_thread(stored.remove_tree, path))
+        for keeper in self._keepers:
+            self._tasks.create_task(self._follow(keeper))
+        self._tasks.create_task(self._run_own_keeper())
+        await self._keeper_ready.wait()
+
+    def obey(self, order: Assign | Kill | Forget | Resend | CheckHealth | Describe) -> None:
+        attempt = self.held.get(order.token)
+        if attempt is None:
+            if isinstance(order, Assign):
+                self._assign(order)
+            elif isinstance(order, Kill):
+                self._refuse(order.token, order.reason, "the attempt was not running on the node")
+            elif isinstance(order, Forget):
+                self._remember(order.token)
+        elif isinstance(order, Kill):
+            self._kill(attempt, order)
+        elif isinstance(order, Forget):
+            self._forget(attempt)
+        elif isinstance(order, Resend):
+            self.shipper.rewind(attempt, order.offsets)
+        elif isinstance(order, Describe):
+            self._outbox.report(Offer(attempt.record.assignment))
+        elif isinstance(order, CheckHealth) and attempt.exit and not attempt.checking_health:
+            attempt.checking_health = True
+            self._tasks.create_task(self._check_health(attempt, attempt.exit))
+
+    def report(self, attempt: Attempt) -> None:
+        if attempt.exit and attempt.reportable and attempt.token in self.held:
+            blocked = attempt.shipped != attempt.lengths
+            self._outbox.report(msgspec.structs.replace(attempt.exit, log_blocked=True) if blocked else attempt.exit)
+
+    def _hold(self, record: Record) -> Attempt:
+        attempt = self.held[record.assignment.token] = Attempt(record)
+        self._marks.add(record.mark)
+        self._ports.add(record.port)
+        return attempt
+
+    def _assign(self, assignment: Assign) -> None:
+        if assignment.token in self._forgotten:
+            self._refuse(assignment.token, "lost", "the node has already finished with this attempt")
+            return
+        memory = self._state.memory
+        if assignment.job > memory.highest_job:
+            memory.highest_job = assignment.job
+            self._state.save_memory()
+        mark, port = processes.new_mark(), free_port(self._ports)
+        attempt = self._hold(Record(assignment=assignment, cluster=memory.cluster, mark=mark, port=port))
+        if self._keeper and self._health.decided.is_set():
+            self._start(attempt, self._keeper)
+        else:
+            self._tasks.create_task(self._start_later(attempt))
+
+    async def _start_later(self, attempt: Attempt) -> None:
+        while not (self._keeper and self._health.decided.is_set()):
+            await self._keeper_ready.wait()
+            await self._health.decided.wait()
+        if not attempt.ended:
+            self._start(attempt, self._keeper)
+
+    def _start(self, attempt: Attempt, keeper: Keeper) -> None:
+        record, gpus = attempt.record, attempt.record.assignment.gpus
+        if self._health.problem:
+            self._end_unstarted(attempt, "start_failed", self._health.problem)
+            return
+        if missing := set(gpus).difference(gpu.index for gpu in self._monitor.topology.gpus):
+            self._end_unstarted(attempt, "lost", f"the node no longer has GPU {min(missing)}")
+            return
+        record.gpu_mark = self._monitor.mark(gpus) if gpus else ""
+        plan = self._planner.plan(record, self._monitor.environment(gpus), self._monitor.cpus(gpus) if gpus else None)
+        keeper.tokens.add(attempt.token)
+        keeper.send(type="start", plan=plan, record=msgspec.json.encode(record).decode())
+
+    def _end_unstarted(self, attempt: Attempt, stop: StopReason, detail: str) -> None:
+        self._release(attempt)
+        evidence = self._health.evidence() if stop == "start_failed" else []
+        attempt.exit = Exit(token=attempt.token, stop=stop, detail=detail, evidence=evidence)
+        self.report(attempt)
+
+    def _kill(self, attempt: Attempt, order: Kill) -> None:
+        detail = _KILL_DETAILS[order.reason]
+        keeper = next((keeper for keeper in self._keepers if attempt.token in keeper.tokens), None)
+        if keeper:
+            keeper.send(type="stop", token=attempt.token, reason=order.reason, detail=detail, quiet_at=order.quiet_at)
+        elif attempt.ended:
+            self.report(attempt)
+        elif attempt.record.workdir is None:  # It still waits to be planned.
+            self._end_unstarted(attempt, order.reason, detail)
+
+    def _refuse(self, token: str, stop: StopReason, detail: str) -> None:
+        self._remember(token)
+        self._outbox.report(Exit(token=token, stop=stop, detail=detail))
+
+    def _remember(self, token: str) -> None:
+        self._forgotten[token] = None
+        if len(self._forgotten) > MAX_FORGOTTEN:
+            self._forgotten.popitem(last=False)
+
+    def _forget(self, attempt: Attempt) -> None:
+        if not attempt.ended:
+            return
+        del self.held[attempt.token]
+        self._remember(attempt.token)
+        self.shipper.cancel(attempt)
+        stored.remove_files(self._state, attempt)
+        if os.access(scratch := self._state.scratch(attempt.token), os.F_OK):
+            self._tasks.create_task(asyncio.to_thread(stored.remove_tree, scratch))
+
+    async def _check_health(self, attempt: Attempt, before: Exit) -> None:
+        evidence = await self._health.check()
+        attempt.exit = msgspec.structs.replace(before, evidence=before.evidence + evidence, health_unchecked=False)
+        self.report(attempt)
+
+    async def _run_own_keeper(self) -> None:
+        while True:
+            keeper, process = await start_keeper(self._state, self._planner.environment)
+            self._keepers.append(keeper)
+            self._keeper = keeper
+            self._keeper_ready.set()
+            await self._follow(keeper)
+            log.error("keeper_died", exit_code=await asyncio.to_thread(process.wait), attempts=len(keeper.tokens))
+            await asyncio.sleep(KEEPER_RESTART_SECONDS)
+
+    async def _follow(self, keeper: Keeper) -> None:
+        """Until it dies or, if it is an earlier agent's, has nothing left."""
+        if keeper.tokens or keeper is self._keeper:
+            async for message in keeper.messages():
+                self._hear(keeper, message)
+                if not (keeper.tokens or keeper is self._keeper):
+                    break
+        keeper.close()
+        self._keepers.remove(keeper)
+        if keeper is self._keeper:
+            self._keeper = None
+            self._keeper_ready.clear()
+        for token in keeper.tokens & self.held.keys():
+            self._recover(self.held[token])
+
+    def _hear(self, keeper: Keeper, message: dict[str, Any]) -> None:
+        attempt = self.held.get(message.get("token", ""))
+        if message["type"] == "ended":
+            keeper.tokens.discard(message["token"])
+            if attempt:
+                self._end(attempt, message["outcome"])
+        elif message["type"] == "output" and attempt:
+            attempt.lengths = message["lengths"]
+            self.shipper.ship(attempt)
+        elif message["type"] == "disk_full" and not self._state.write_failed:
+            self._state.write_failed = True
+            self._outbox.beat()
+
+    def _recover(self, attempt: Attempt) -> None:
+        """No keeper has it."""
+        if outcome := stored.read_outcome(self._state, attempt.token):
+            self._end(attempt, outcome)
+        else:
+            self._tasks.create_task(self._end_orphan(attempt))
+
+    async def _end_orphan(self, attempt: Attempt) -> None:
+        planner = self._planner
+        self._end(
+            attempt, await asyncio.to_thread(end_orphan, self._state, attempt.record, planner.user, planner.environment)
+        )
+
+    def _release(self, attempt: Attempt) -> None:
+        attempt.ended = True
+        self._marks.discard(attempt.record.mark)
+        self._ports.discard(attempt.record.port)
+
+    def _end(self, attempt: Attempt, outcome: Outcome) -> None:
+        self._release(attempt)
+        attempt.lengths = [step["log_bytes"] for step in outcome["steps"]]
+        attempt.shipped = list(map(min, attempt.shipped, attempt.lengths))
+        self.shipper.ship(attempt)
+        ending = make_exit(attempt.record, outcome, self._state, has_health=bool(self._health.command))
+        if any(evidence.category == "disk_full" for evidence in ending.evidence):
+            self._outbox.beat()
+        if attempt.record.assignment.gpus:
+            self._tasks.create_task(self._add_gpu_evidence(attempt, ending))
+        else:
+            attempt.exit = ending
+            self.report(attempt)
+
+    async def _add_gpu_evidence(self, attempt: Attempt, ending: Exit) -> None:
+        evidence = await self._monitor.evidence(attempt.record.assignment.gpus, attempt.record.gpu_mark)
+        attempt.exit = msgspec.structs.replace(ending, evidence=evidence + ending.evidence)
+        self.report(attempt)

@@ -1,0 +1,171 @@
+"""The agent's settings, and the checks on them that need no network."""
+
+import argparse
+import ipaddress
+import os
+import pwd
+import socket
+from collections.abc import Sequence
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from benchfleet_proto import __version__
+from benchfleet_proto.connection import server_urls, without_password
+from benchfleet_proto.credentials import Credentials, read_credentials
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.settings import declare_settings, parse_settings
+from benchfleet_proto.subjects import check_node_name
+from benchfleet_proto.units import GIB, KIB, parse_size
+
+MAX_SLOTS = 4096
+MAX_LABELS = 256
+MAX_LABEL_LENGTH = 512
+MIN_LOG_BYTES = 4 * KIB
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    server: str
+    credentials: Credentials | None
+    node: str
+    slots: int | None
+    simulate: str | None
+    gpus: str | None
+    labels: dict[str, str]
+    address: str | None
+    start_drained: bool
+    health: str | None
+    recover: str | None
+    job_user: pwd.struct_passwd | None
+    """None if jobs run as the agent does."""
+    secrets_dir: str
+    max_log_bytes: int
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\nsee `benchfleet-agent --help`")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="benchfleet-agent",
+        description="Run benchfleet's jobs on this host.",
+        epilog="A flag such as --state-dir can also be BENCHFLEET_STATE_DIR, or state_dir in the --config file.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--server", metavar="URL", help="the NATS server, or several with commas (default: the one in --creds)")
+    add("--creds", metavar="FILE", help="this node's credentials")
+    add("--state-dir", metavar="DIR", help="where logs and scratch folders lie; one agent at a time can use it")
+    add("--node", metavar="NAME", help="this node's name (default: the one in --creds, else the host name)")
+    add("--slots", metavar="N", type=int, help="the most jobs at a time (default: the GPU count, or 1)")
+    add("--simulate", metavar="SHAPE", help="simulated GPUs: a preset, or a saved topology")
+    add("--gpus", metavar="LIST", help="use only these GPUs, such as 0,1")
+    add("--label", metavar="KEY=VALUE", action="append", help="a label that jobs can ask for; may be repeated")
+    add("--address", metavar="HOST", help="where a gang's other ranks reach this host")
+    add("--start-drained", action="store_true", help="join drained, until `benchfleet resume`")
+    add("--health", metavar="CMD", help="a shell command that checks the host after a failed attempt")
+    add("--recover", metavar="CMD", help="a shell command that mends the host when --health fails")
+    add("--job-user", metavar="USER", help="run jobs as this user; the agent must be root")
+    add("--secrets-dir", metavar="DIR", help="one file for each secret (default: secrets in the state folder)")
+    add("--max-log-size", metavar="SIZE", type=parse_size, default=GIB, help="each attempt's log cap (default: 1GiB)")
+    add("--allow-insecure", action="store_true", help="use a server off this host without credentials or TLS")
+    declare_settings(parser)
+    add("--stop-jobs", action="store_true", help="end the jobs that a stopped agent left running, and exit")
+    add("--version", action="version", version=f"benchfleet-agent {__version__}")
+    args = parse_settings(parser, argv)
+    if not args.state_dir:
+        raise InputError("the agent needs a folder for its state; name one with --state-dir")
+    args.state_dir = _absolute(args.state_dir)
+    return args
+
+
+def check_config(args: argparse.Namespace) -> Config:
+    credentials = read_credentials(args.creds) if args.creds else None
+    server = args.server or (credentials and credentials.server)
+    if not server:
+        raise InputError("no server is named; give --server nats://host:4222, or --creds that name one")
+    if not args.allow_insecure:
+        _check_security(server, credentials or Credentials())
+    own_name = credentials.node if credentials else None
+    if args.node and own_name and args.node != own_name:
+        raise InputError(f"the credentials are for the node {own_name!r}, not {args.node!r}; leave --node out")
+    if args.slots is not None and not 1 <= args.slots <= MAX_SLOTS:
+        raise InputError(f"--slots is {args.slots}; give a number from 1 to {MAX_SLOTS}")
+    if args.max_log_size < MIN_LOG_BYTES:
+        raise InputError(f"--max-log-size is {args.max_log_size} bytes; give at least 4KiB, with its unit")
+    if args.recover and not args.health:
+        raise InputError("--recover runs only when --health fails; give --health too")
+    return Config(
+        server=server,
+        credentials=credentials,
+        node=check_node_name(args.node or own_name or socket.gethostname()),
+        slots=args.slots,
+        simulate=args.simulate,
+        gpus=args.gpus,
+        labels=_labels(args.label or []),
+        address=args.address,
+        start_drained=args.start_drained,
+        health=args.health,
+        recover=args.recover,
+        job_user=_job_user(args.job_user) if args.job_user else None,
+        secrets_dir=_absolute(args.secrets_dir or f"{args.state_dir}/secrets"),
+        max_log_bytes=args.max_log_size,
+    )
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_security(servers: str, credentials: Credentials) -> None:
+    """Once TLS is asked for, nats-py hangs up on a server without it before it sends any credentials."""
+    for text in server_urls(servers):
+        url = urlsplit(text)
+        if _is_loopback(url.hostname or ""):
+            continue
+        identity = (credentials.password, credentials.token, credentials.nkey_seed, credentials.creds_file)
+        missing = []
+        if not (url.username or any(identity) or credentials.cert_file):
+            missing.append("credentials (--creds)")
+        if not (url.scheme == "tls" or credentials.ca or credentials.ca_file or credentials.cert_file):
+            missing.append("TLS (a tls:// URL, or a CA in --creds)")
+        if missing:
+            raise InputError(
+                f"{without_password(text)} is not on this host's loopback, so it needs {' and '.join(missing)}\n"
+                "whoever can reach it could run commands here; `benchfleet init` sets both up, "
+                "or pass --allow-insecure"
+            )
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    if len(pairs) > MAX_LABELS or any(len(pair) > MAX_LABEL_LENGTH for pair in pairs):
+        raise InputError(f"a node has at most {MAX_LABELS} labels, of {MAX_LABEL_LENGTH} characters each")
+    labels = {}
+    for pair in pairs:
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals):
+            raise InputError(f"{pair!r} is no label; write it like rack=a")
+        labels[key] = value
+    return labels
+
+
+def _job_user(name: str) -> pwd.struct_passwd | None:
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except KeyError:
+        raise InputError(f"there is no user {name!r} on this host; create it, or change --job-user") from None
+    if user.pw_uid == os.geteuid():
+        return None
+    if os.geteuid() != 0:
+        raise InputError(f"only root can run jobs as {name!r}; run the agent as root, or leave --job-user out")
+    return user

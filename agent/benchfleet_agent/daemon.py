@@ -1,0 +1,229 @@
+"""The agent proper: it hears orders, and tells the controller what this node has and holds."""
+
+import asyncio
+import hashlib
+import itertools
+import os
+import time
+from typing import Annotated
+
+import msgspec
+import structlog
+from nats.aio.msg import Msg
+
+from benchfleet_agent.attempts import Attempts
+from benchfleet_agent.config import Config
+from benchfleet_agent.gpus import Monitor
+from benchfleet_agent.health import Health
+from benchfleet_agent.link import Link, own_address
+from benchfleet_agent.outbox import Outbox
+from benchfleet_agent.planning import inherited_environment
+from benchfleet_agent.state import StateFolder
+from benchfleet_proto import FORMAT_VERSION, __version__, notify, subjects
+from benchfleet_proto.connection import Connection
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.messages import Condition, Count, Heartbeat, Inventory, Order, Probe, Refuse, Report, Welcome
+from benchfleet_proto.units import MIB
+
+UNWELCOMED_BEAT_SECONDS = 1.0
+SHORTEST_BEAT_SECONDS = 0.05
+LONGEST_BEAT_SECONDS = 3600.0
+MAX_ORDERS_BYTES = MIB
+MAX_QUEUED_ORDERS_BYTES = 32 * MIB
+COMPLAINT_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+class RefusedError(InputError):
+    """Another agent has this name."""
+
+
+class _Envelope(msgspec.Struct, kw_only=True):
+    """`Orders`, read one order at a time, so that one that this version does not know costs only itself."""
+
+    version: Annotated[int, msgspec.Meta(le=FORMAT_VERSION)] = FORMAT_VERSION
+    cluster: Annotated[str, msgspec.Meta(max_length=128)]
+    epoch: Count
+    session: str | None
+    orders: list[msgspec.Raw]
+
+
+_ENVELOPES = msgspec.msgpack.Decoder(_Envelope)
+_ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
+_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class Daemon:
+    def __init__(
+        self, config: Config, state: StateFolder, monitor: Monitor, marks: set[int], tasks: asyncio.TaskGroup
+    ) -> None:
+        self._config = config
+        self._state = state
+        self._monitor = monitor
+        self._tasks = tasks
+        self._session = os.urandom(8).hex()
+        self._sequence = itertools.count(1)
+        self._outbox = Outbox()
+        environment = inherited_environment() | {"BENCHFLEET_NODE": config.node}
+        self._health = Health(config.health, config.recover, environment, state.sick_file, self._outbox.beat)
+        self._attempts = Attempts(
+            config, state, monitor=monitor, health=self._health, outbox=self._outbox, marks=marks, tasks=tasks
+        )
+        self._link = Link(config, self._subscribe, self._note_reconnect)
+        self._address = config.address or ""
+        self._inventory, self._digest = Inventory(), ""
+        self._welcome: Welcome | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._fatal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._dropped = 0
+        self._complained_at = 0.0
+
+    async def run(self) -> None:
+        """Runs for ever, unless the node is refused."""
+        self._take_inventory()
+        await self._attempts.adopt()
+        for work in (
+            self._link.run(),
+            self._send(),
+            self._health.mend(),
+            self._monitor.watch(self._take_inventory),
+            notify.watchdog(),
+        ):
+            self._tasks.create_task(work)
+        log.info(
+            "started", node=self._config.node, gpus=len(self._monitor.topology.gpus), adopted=len(self._attempts.held)
+        )
+        notify.ready()
+        await self._fatal
+
+    async def _subscribe(self, connection: Connection) -> None:
+        if not self._config.address:
+            self._address = await asyncio.to_thread(own_address, self._config.server)
+            self._take_inventory(announce=False)
+        orders = subjects.orders(self._config.node)
+        await connection.nats.subscribe(orders, cb=self._receive, pending_bytes_limit=MAX_QUEUED_ORDERS_BYTES)
+        await self._attempts.shipper.attach(connection)
+
+    def _note_reconnect(self) -> None:
+        self._attempts.shipper.note_reconnect()
+        self._introduce()
+
+    def _introduce(self) -> None:
+        self._welcome = None
+        self._outbox.beat()
+
+    def _take_inventory(self, *, announce: bool = True) -> None:
+        self._inventory = Inventory(
+            topology=self._monitor.topology,
+            slots=self._config.slots or len(self._monitor.topology.gpus) or 1,
+            labels=self._config.labels,
+            address=self._address,
+            driver_problem=self._monitor.driver_problem,
+            start_drained=self._config.start_drained,
+            agent_version=__version__,
+        )
+        encoded = msgspec.msgpack.encode(self._inventory, order="deterministic")
+        self._digest = hashlib.blake2b(encoded, digest_size=8).hexdigest()
+        if announce:
+            self._outbox.beat()
+
+    async def _receive(self, message: Msg) -> None:
+        try:
+            self._read_orders(message.data)
+        except Exception as error:
+            # nats-py would only log it, and a half-obeyed order is worse than a restart.
+            if not self._fatal.done():
+                self._fatal.set_exception(error)
+
+    def _read_orders(self, data: bytes) -> None:
+        if self._fatal.done():
+            return
+        if len(data) > MAX_ORDERS_BYTES:
+            self._drop(f"it has {len(data)} bytes")
+            return
+        try:
+            envelope = _ENVELOPES.decode(data)
+        except _MALFORMED as error:
+            self._drop(str(error))
+            return
+        memory = self._state.memory
+        deposed = envelope.cluster == memory.cluster and envelope.epoch < memory.epoch
+        if deposed or envelope.session not in (self._session, None):
+            return
+        if (envelope.cluster, envelope.epoch) != (memory.cluster, memory.epoch):
+            memory.cluster, memory.epoch = envelope.cluster, envelope.epoch
+            self._state.save_memory()
+            self._introduce()
+        for raw in envelope.orders:
+            try:
+                order = _ORDERS.decode(raw)
+            except _MALFORMED as error:
+                self._drop(str(error))
+                continue
+            if envelope.session or isinstance(order, Probe):
+                self._obey(order)
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, Welcome):
+            if order.inventory_digest == self._digest and order != self._welcome and not self._outbox.beat_due:
+                self._welcome = order
+                self._schedule_beat()
+        elif isinstance(order, Probe):
+            self._introduce()
+        elif isinstance(order, Refuse):
+            raise RefusedError(f"the controller refused the node {self._config.node!r}: {order.reason}")
+        else:
+            self._attempts.obey(order)
+
+    def _drop(self, cause: str) -> None:
+        self._dropped += 1
+        if time.monotonic() - self._complained_at >= COMPLAINT_SECONDS:
+            self._complained_at = time.monotonic()
+            log.warning("message_dropped", cause=cause[:200], dropped=self._dropped)
+
+    async def _send(self) -> None:
+        """The only sender, so that sequence numbers leave in order, and a new condition before its exits."""
+        outbox, node = self._outbox, self._config.node
+        while True:
+            await outbox.changed.wait()
+            outbox.changed.clear()
+            beat = None
+            if outbox.beat_due:
+                outbox.beat_due = False
+                beat = self._heartbeat()
+                self._schedule_beat()
+                for attempt in self._attempts.held.values():
+                    self._attempts.report(attempt)
+            batches = list(outbox.take_batches())
+            if beat:
+                await self._link.send(subjects.beats(node), msgspec.msgpack.encode(beat))
+            for items in batches:
+                report = Report(session=self._session, sequence=next(self._sequence), items=items)
+                await self._link.send(subjects.reports(node), msgspec.msgpack.encode(report))
+
+    def _heartbeat(self) -> Heartbeat:
+        if self._welcome and self._welcome.inventory_digest != self._digest:
+            self._welcome = None
+        memory, (disk_free, disk_problem) = self._state.memory, self._state.disk()
+        problem = self._health.problem or disk_problem
+        return Heartbeat(
+            incarnation=self._state.incarnation,
+            session=self._session,
+            sequence=next(self._sequence),
+            cluster=memory.cluster,
+            epoch=memory.epoch,
+            highest_job=memory.highest_job,
+            inventory_digest=self._digest,
+            inventory=None if self._welcome else self._inventory,
+            condition=Condition(foreign=self._monitor.foreign, faults=self._monitor.faults, problem=problem),
+            disk_free=disk_free,
+            attempts=[attempt.held() for attempt in self._attempts.held.values()],
+        )
+
+    def _schedule_beat(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        seconds = self._welcome.heartbeat_seconds if self._welcome else UNWELCOMED_BEAT_SECONDS
+        seconds = min(max(SHORTEST_BEAT_SECONDS, seconds), LONGEST_BEAT_SECONDS)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._outbox.beat)

@@ -1,0 +1,125 @@
+"""The site's own `health` and `recover` commands."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import structlog
+
+from benchfleet_proto.messages import HostEvidence
+
+HEALTH_SECONDS = 120.0
+RECOVER_SECONDS = 900.0
+FIRST_PAUSE_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 300.0
+QUOTED_BYTES = 300
+
+log = structlog.get_logger()
+
+
+class Health:
+    def __init__(
+        self,
+        command: str | None,
+        recover: str | None,
+        environment: dict[str, str],
+        sick_file: Path,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.command = command
+        self.problem: str | None = None
+        self.decided = asyncio.Event()
+        """Clear while a check may yet find the host sick."""
+        self.decided.set()
+        self._recover = recover
+        self._environment = environment
+        self._sick_file = sick_file
+        self._on_change = on_change
+        self._one_at_a_time = asyncio.Lock()
+        self._checked_at = 0.0
+        self._fell_sick = asyncio.Event()
+        if command and sick_file.exists():
+            self._set_problem(sick_file.read_text(errors="replace") or "the health command failed")
+
+    def evidence(self) -> list[HostEvidence]:
+        if not self.problem:
+            return []
+        advice = "The host is at fault. It takes no jobs until its health command passes."
+        return [HostEvidence(category="gpu_hardware", rule="host.health", text=self.problem, advice=advice)]
+
+    async def check(self) -> list[HostEvidence]:
+        """Attempts that fail together share one run of the command."""
+        asked_at = time.monotonic()
+        async with self._one_at_a_time:
+            if not self.problem and self._checked_at < asked_at:
+                self._checked_at = time.monotonic()
+                self.decided.clear()
+                self._set_problem(await self._run("health", self.command, HEALTH_SECONDS))
+            self.decided.set()
+            return self.evidence()
+
+    async def mend(self) -> None:
+        """Runs for ever."""
+        while True:
+            await self._fell_sick.wait()
+            pause = FIRST_PAUSE_SECONDS
+            while self.problem:
+                if failure := await self._run("recover", self._recover, RECOVER_SECONDS):
+                    log.warning("recover_failed", cause=failure)
+                self._set_problem(await self._run("health", self.command, HEALTH_SECONDS))
+                if self.problem:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
+
+    def _set_problem(self, problem: str | None) -> None:
+        if problem == self.problem:
+            return
+        self.problem = problem
+        with contextlib.suppress(OSError):
+            if problem:
+                self._fell_sick.set()
+                log.warning("host_unhealthy", cause=problem)
+                self._sick_file.write_text(problem, errors="replace")
+            else:
+                self._fell_sick.clear()
+                log.info("host_healthy")
+                self._sick_file.unlink()
+        self._on_change()
+
+    async def _run(self, name: str, command: str | None, seconds: float) -> str | None:
+        """Why it failed, or None."""
+        if not command:
+            return None
+        # Not a pipe, which a daemon started by `recover` would hold open, and not a file, as the disk may be full.
+        with open(os.memfd_create(name), "rb", buffering=0) as output:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    shell=True,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=self._environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                return f"the {name} command could not start: {error.strerror}"
+            deadline = time.monotonic() + seconds
+            try:
+                while process.poll() is None and time.monotonic() < deadline:
+                    await asyncio.sleep(0.02)
+            finally:
+                if process.returncode is None:
+                    with contextlib.suppress(OSError):
+                        os.killpg(process.pid, signal.SIGKILL)
+            if process.returncode == 0:
+                return None
+            output.seek(max(0, output.seek(0, os.SEEK_END) - QUOTED_BYTES))
+            said = " ".join(output.read(QUOTED_BYTES).decode(errors="replace").split())
+        what = f"ran past {seconds:g}s" if process.returncode is None else f"exited with {process.returncode}"
+        return f"the {name} command {what}{': ' if said else ''}{said}"

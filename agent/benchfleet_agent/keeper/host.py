@@ -1,0 +1,145 @@
+"""What all of a keeper's attempts share: starting and reaping processes, and waiting for pipes."""
+
+import contextlib
+import functools
+import os
+import resource
+import select
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from benchfleet_agent.keeper import cgroups
+from benchfleet_agent.keeper.layout import Layout
+from benchfleet_agent.keeper.processes import LIMIT_MARKS, RLIMIT_LOCKS
+from benchfleet_agent.keeper.protocol import User, Variables
+
+JOB_OOM_SCORE = b"1000"
+
+
+class Child:
+    def __init__(self, pid: int, on_exit: Callable[[], None]) -> None:
+        self.pid = pid
+        self.on_exit = on_exit
+        self.started = time.monotonic()
+        self.exit_code: int | None = None
+        self.seconds = 0.0
+        self.peak_memory: int | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.exit_code is None
+
+
+def as_user(user: User | None) -> dict[str, Any]:
+    """Keyword arguments for `subprocess.Popen`."""
+    return {"user": user["uid"], "group": user["gid"], "extra_groups": user["groups"]} if user else {}
+
+
+class Host:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.cgroups = cgroups.Cgroups(cgroups.own_cgroup())
+        self.children: dict[int, Child] = {}
+        self.null = os.open(os.devnull, os.O_RDWR)
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._environment = dict(os.environ)
+        self._own_limit = resource.getrlimit(RLIMIT_LOCKS)
+        self._oom_file = self.null
+        self._own_oom_score = b"0"
+        with contextlib.suppress(OSError):
+            self._oom_file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own_oom_score = os.read(self._oom_file, 16)
+
+    def watch(self, descriptor: int, handler: Callable[[], object], *, writable: bool = False) -> None:
+        register = self._epoll.modify if descriptor in self._handlers else self._epoll.register
+        register(descriptor, select.EPOLLIN | (select.EPOLLOUT if writable else 0))
+        self._handlers[descriptor] = handler
+
+    def unwatch(self, descriptor: int) -> None:
+        self._epoll.unregister(descriptor)
+        del self._handlers[descriptor]
+
+    def poll(self, seconds: float | None) -> None:
+        for descriptor, _ in self._epoll.poll(seconds):
+            if handler := self._handlers.get(descriptor):
+                handler()
+
+    def spawn(
+        self,
+        argv: list[str],
+        on_exit: Callable[[], None],
+        *,
+        env: Variables,
+        cwd: str = "/",
+        stdin: int | None = None,
+        output: int | None = None,
+        user: User | None = None,
+        mark: int | None = None,
+        cpus: list[int] | None = None,
+        cgroup: str | None = None,
+    ) -> Child:
+        environment = {name: value for name, value in (self._environment | env).items() if value is not None}
+        with self._inheritable(mark, cpus):
+            process = subprocess.Popen(
+                argv,
+                stdin=self.null if stdin is None else stdin,
+                stdout=self.null if output is None else output,
+                stderr=subprocess.STDOUT,
+                cwd=cwd,
+                env=environment,
+                start_new_session=True,
+                **(_in_cgroup(cgroup, user) if cgroup else as_user(user)),
+            )
+        # `reap` waits for it, and Popen must not.
+        process.returncode = 0
+        child = self.children[process.pid] = Child(process.pid, on_exit)
+        return child
+
+    def reap(self) -> None:
+        """Also collects the jobs' orphans, which come to us as their subreaper."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                if child := self.children.pop(ended[0], None):
+                    code = os.waitstatus_to_exitcode(ended[1])
+                    child.exit_code = 128 - code if code < 0 else code
+                    child.seconds = time.monotonic() - child.started
+                    child.peak_memory = ended[2].ru_maxrss * 1024
+                    child.on_exit()
+
+    @contextlib.contextmanager
+    def _inheritable(self, mark: int | None, cpus: list[int] | None) -> Iterator[None]:
+        """Wear a job's settings while it starts. Setting them in the child would cost a full fork."""
+        own_cpus = os.sched_getaffinity(0) if cpus else set()
+        pinned = own_cpus.intersection(cpus or ())
+        if mark is not None and LIMIT_MARKS:
+            resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+        self._set_oom_score(JOB_OOM_SCORE)
+        try:
+            if pinned:
+                os.sched_setaffinity(0, pinned)
+            yield
+        finally:
+            resource.setrlimit(RLIMIT_LOCKS, self._own_limit)
+            self._set_oom_score(self._own_oom_score)
+            if pinned:
+                os.sched_setaffinity(0, own_cpus)
+
+    def _set_oom_score(self, score: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._oom_file, score)
+
+
+def _in_cgroup(cgroup: str, user: User | None) -> dict[str, Any]:
+    return {"preexec_fn": functools.partial(_enter, cgroup, user)}
+
+
+def _enter(cgroup: str, user: User | None) -> None:
+    # Popen would give up our rights before it calls this, and joining needs them.
+    cgroups.join(cgroup)
+    if user:
+        os.setgroups(user["groups"])
+        os.setgid(user["gid"])
+        os.setuid(user["uid"])

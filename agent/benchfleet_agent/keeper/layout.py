@@ -1,0 +1,48 @@
+"""Where things lie in the state folder. An old keeper and a new agent share it, so none of this can move."""
+
+import json
+import os
+
+from benchfleet_agent.keeper.protocol import Outcome
+
+
+class Layout:
+    """An attempt is a record and a log for each step that printed: flat files, as folders cost more to make."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.attempts = f"{root}/attempts"
+        self.keepers = f"{root}/keepers"
+        self.scratches = f"{root}/scratch"
+
+    def record(self, token: str) -> str:
+        """Lines of JSON: the assignment, written before anything runs, and then the outcome."""
+        return f"{self.attempts}/{token}.record"
+
+    def log(self, token: str, step: int) -> str:
+        return f"{self.attempts}/{token}.{step}.log"
+
+    def shipped(self, token: str) -> str:
+        return f"{self.attempts}/{token}.shipped"
+
+    def scratch(self, token: str) -> str:
+        return f"{self.scratches}/{token}"
+
+    def create_record(self, token: str, assignment: str) -> None:
+        self._write_record(token, assignment, os.O_CREAT | os.O_TRUNC)
+
+    def save_outcome(self, token: str, outcome: Outcome) -> None:
+        # The newline comes first, so that it also ends a line that a full disk cut short.
+        self._write_record(token, "\n" + json.dumps(outcome), os.O_APPEND)
+
+    def _write_record(self, token: str, text: str, flags: int) -> None:
+        descriptor = os.open(self.record(token), os.O_WRONLY | flags, 0o600)
+        try:
+            write_all(descriptor, text.encode())
+        finally:
+            os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]

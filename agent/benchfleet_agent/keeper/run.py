@@ -1,0 +1,275 @@
+"""One attempt in the keeper. Its life is a generator, which yields the latest time at which it must be resumed."""
+
+import contextlib
+import functools
+import math
+import os
+import signal
+from collections.abc import Callable, Generator
+from time import monotonic
+from typing import Protocol
+
+from benchfleet_agent.keeper import cgroups
+from benchfleet_agent.keeper.host import Host
+from benchfleet_agent.keeper.processes import Family, boot_seconds, send_signal
+from benchfleet_agent.keeper.protocol import QUIET_SECONDS, Outcome, Plan
+from benchfleet_agent.keeper.spool import Allowance, Masker, Spool
+from benchfleet_agent.keeper.step import StartError, Step
+from benchfleet_agent.keeper.sweep import sweep
+
+CLEANUP_SECONDS = 60.0
+"""For an `always` step with no timeout of its own, once the attempt is stopped."""
+LINGER_SECONDS = 0.25
+"""For the likes of `tee` to finish writing after the last step."""
+BLAME_SECONDS = 0.5
+"""A client often fails just before its dying server is gone, and the server's log holds the cause."""
+
+Waits = Generator[float, None, None]
+
+
+class Listener(Protocol):
+    def note_output(self, run: "Run") -> None: ...
+
+    def note_disk_error(self) -> None: ...
+
+
+class Run:
+    def __init__(self, host: Host, listener: Listener, plan: Plan, record: str) -> None:
+        self.token = plan["token"]
+        self.wake_at = 0.0
+        self.alone = True
+        """No other attempt has run beside it."""
+        self._host = host
+        self._listener = listener
+        self._plan = plan
+        self._began = self._last_output = monotonic()
+        self._since = boot_seconds()
+        self._oom_kills_before = host.cgroups.oom_kills()
+        self._cgroup: str | None = None
+        self._failure: Outcome | None = None
+        """The first thing that went wrong."""
+        self._findings: Outcome = {}
+        self._stopped_at: float | None = None
+        self._swept = False
+        self._quiet_order: tuple[int, str, str] | None = None
+        allowance = Allowance(plan["max_log_bytes"], len(plan["steps"]))
+        self._steps: list[Step] = []
+        for index in range(len(plan["steps"])):
+            spool = Spool(host.layout.log(self.token, index), allowance, Masker(plan["secrets"]), self._note_disk_error)
+            self._steps.append(Step(host, plan, index, spool, self._wake, self._note_output))
+        self._current: Step | None = None
+        self._life = self._live(record)
+
+    def resume(self) -> bool:
+        """False once the attempt is over."""
+        self.wake_at = next(self._life, -1.0)
+        return self.wake_at >= 0
+
+    def stop(self, reason: str, detail: str, quiet_at: int | None = None) -> None:
+        if quiet_at is None:
+            self._interrupt(self._current, reason, detail)
+        else:
+            self._quiet_order = (quiet_at, reason, detail)
+        self._wake()
+
+    def lengths(self) -> list[int]:
+        return [step.spool.length for step in self._steps]
+
+    def outcome(self) -> Outcome:
+        steps = [step.outcome() for step in self._steps]
+        outcome: Outcome = {"steps": steps, "seconds": monotonic() - self._began}
+        outcome.update(self._findings)
+        if self._failure is not None:
+            outcome.update(self._failure)
+            # The count covers all that runs in our cgroup, so it is pinned on an attempt only when it must be its.
+            killed = any(step.state == "failed" and step.exit_code == 128 + signal.SIGKILL for step in self._steps)
+            if killed or (self.alone and self._host.cgroups.delegated):
+                outcome["oom_kills"] = self._host.cgroups.oom_kills() - self._oom_kills_before
+        return outcome
+
+    def _live(self, record: str) -> Waits:
+        if self._prepare(record):
+            for step in self._steps:
+                self._check_limits()
+                if not step.plan["skip"] and (self._failure is None or step.plan["always"]):
+                    yield from self._run(step)
+        yield from self._finish()
+
+    def _prepare(self, record: str) -> bool:
+        problem = self._plan["error"]
+        scratch, user = self._host.layout.scratch(self.token), self._plan["user"]
+        try:
+            self._host.layout.create_record(self.token, record)
+            os.makedirs(scratch, 0o700, exist_ok=True)
+            if user:
+                os.chown(scratch, user["uid"], user["gid"])
+        except OSError as error:
+            self._note_disk_error(error)
+            problem = f"the node cannot write to {self._host.layout.root}: {error.strerror}"
+        if problem:
+            first = next((step for step in self._steps if not step.plan["skip"]), self._steps[0])
+            first.state, first.exit_code = "failed", 126
+            first.note(problem)
+            self._fail(first, "start_failed", problem)
+        elif not self._plan["wrapper"]:
+            self._cgroup = self._host.cgroups.create(str(self._plan["mark"]))
+        return not problem
+
+    def _run(self, step: Step) -> Waits:
+        if self._stopped_at is not None and not self._swept:
+            self._swept = True
+            yield from self._end(self._steps)
+        self._current, self._last_output = step, monotonic()
+        try:
+            step.start(self._cgroup)
+        except StartError as error:
+            step.state = "failed"
+            step.note(str(error))
+            self._step_failed(step, "start_failed", str(error))
+            return
+        if step.plan["background"]:
+            if step.plan["ready"]:
+                yield from self._await_ready(step, step.plan["ready"])
+            return
+        yield from self._wait(lambda: not step.running, functools.partial(self._deadline, step))
+        if step.running:
+            limit = step.plan["timeout"] or CLEANUP_SECONDS
+            self._step_failed(step, "timeout", f"step {step.plan['name']} ran past its timeout of {limit:g}s")
+            everything = self._stopped_at is not None and not self._swept
+            self._swept |= everything
+            yield from self._end(self._steps if everything else [step])
+            return
+        step.settle()
+        if step.exit_code and not step.plan["may_fail"]:
+            if any(other.running for other in self._steps):
+                until = monotonic() + BLAME_SECONDS
+                yield from self._wait(lambda: self._failure is not None, lambda: until)
+            self._fail(step, None, "")
+
+    def _await_ready(self, step: Step, url: str) -> Waits:
+        limit = step.plan["ready_timeout"]
+        until, problem = monotonic() + limit, f"did not answer at {url} within {limit:g}s"
+        try:
+            probe = step.start_probe(url)
+        except (OSError, ValueError) as error:
+            problem = f"cannot be asked at {url!r}: {error}"
+        else:
+            yield from self._wait(
+                lambda: not (probe.running and step.running), lambda: min(until, self._deadline(step))
+            )
+            if probe.running:
+                send_signal([probe.pid], signal.SIGKILL)
+            elif probe.exit_code:
+                problem = f"cannot be asked at {url!r}; write `ready` like http://127.0.0.1:8080/health"
+            if probe.exit_code == 0 or not step.running:
+                return
+        self._step_failed(step, "not_ready", f"step {step.plan['name']} {problem}")
+        yield from self._end([step])
+
+    def _finish(self) -> Waits:
+        self._current = None
+        until = monotonic() + LINGER_SECONDS
+        while monotonic() < until and any(step.pipe is not None and not step.running for step in self._steps):
+            yield until
+        yield from self._end(self._steps)
+        for step in self._steps:
+            step.drain()
+            step.close()
+        if self._cgroup:
+            cgroups.remove(self._cgroup)
+        with contextlib.suppress(OSError):
+            os.rmdir(self._host.layout.scratch(self.token))
+
+    def _end(self, steps: list[Step]) -> Waits:
+        stopped = [step for step in steps if step.state == "running"]
+        for step in stopped:
+            step.state = "stopped"
+        cgroup = self._cgroup if steps is self._steps else None
+        if not (yield from sweep(self._host, self._plan, steps, since=self._since, cgroup=cgroup, wake=self._wake)):
+            self._findings["survivors"] = True
+        for step in stopped:
+            # A server that was ended because its job is done has no exit code worth showing.
+            if step.child and (not step.plan["background"] or self._failed_step == step.index):
+                step.exit_code = step.child.exit_code
+
+    def _wait(self, done: Callable[[], bool], deadline: Callable[[], float]) -> Waits:
+        while True:
+            next_limit = self._check_limits()
+            if done() or monotonic() >= deadline():
+                return
+            yield min(next_limit, deadline())
+
+    def _deadline(self, step: Step) -> float:
+        if self._stopped_at is None or (step.plan["always"] and step.plan["timeout"]):
+            return step.deadline
+        if step.plan["always"] and step.child:
+            return max(self._stopped_at, step.child.started) + CLEANUP_SECONDS
+        return 0.0
+
+    def _check_limits(self) -> float:
+        """Stop the attempt if a limit has passed. Returns when the next could."""
+        now = monotonic()
+        limits = [math.inf]
+        for step in self._steps:
+            if step.plan["background"] and step.state == "running":
+                self._check_background(step, now)
+                limits.append(step.deadline if step.state == "running" else math.inf)
+        stops = []
+        if timeout := self._plan["timeout"]:
+            stops.append((self._began + timeout, "timeout", f"the job ran past its timeout of {timeout:g}s"))
+        if stall := self._plan["stall_timeout"]:
+            stops.append((self._last_output + stall, "stalled", f"the job printed nothing for {stall:g}s"))
+        if self._quiet_order and self._quiet_order[0] == sum(self.lengths()):
+            stops.append((self._last_output + QUIET_SECONDS, *self._quiet_order[1:]))
+        for when, reason, detail in sorted(stops):
+            # A step that has just ended in time is not stopped after the fact.
+            if now < when:
+                limits.append(when)
+            elif not (self._current and self._current.state == "running" and not self._current.running):
+                self._interrupt(self._current, reason, detail)
+        return min(limits)
+
+    def _check_background(self, step: Step, now: float) -> None:
+        name = step.plan["name"]
+        if not step.running:
+            step.settle()
+            if not step.plan["may_fail"] and self._failure is None:
+                self._interrupt(step, None, f"the background step {name} ended with exit code {step.exit_code}")
+        elif now >= step.deadline:
+            step.state = "stopped"
+            self._step_failed(step, "timeout", f"step {name} ran past its timeout of {step.plan['timeout']:g}s")
+            if step.plan["may_fail"]:
+                family = Family([step.mark], since=self._since, wrapped=bool(self._plan["wrapper"]))
+                send_signal(family.alive(), signal.SIGKILL)
+
+    def _step_failed(self, step: Step, reason: str, detail: str) -> None:
+        if step.plan["may_fail"]:
+            return
+        if reason == "timeout":
+            self._interrupt(step, reason, detail)
+        else:
+            self._fail(step, reason, detail)
+
+    def _interrupt(self, step: Step | None, reason: str | None, detail: str) -> None:
+        self._fail(step, reason, detail)
+        if self._stopped_at is None:
+            self._stopped_at = monotonic()
+
+    def _fail(self, step: Step | None, reason: str | None, detail: str) -> None:
+        if self._failure is None:
+            self._failure = {"failed_step": step.index if step else None, "stop": reason, "detail": detail}
+
+    @property
+    def _failed_step(self) -> int | None:
+        return self._failure["failed_step"] if self._failure else None
+
+    def _wake(self) -> None:
+        self.wake_at = 0.0
+
+    def _note_output(self) -> None:
+        self._last_output = monotonic()
+        self._listener.note_output(self)
+
+    def _note_disk_error(self, error: OSError) -> None:
+        self._findings["disk_error"] = error.strerror or str(error)
+        self._listener.note_disk_error()

@@ -1,0 +1,181 @@
+"""One step of a running attempt: its process, its pipe and its log."""
+
+import contextlib
+import errno
+import fcntl
+import math
+import os
+import sys
+from collections.abc import Callable
+
+from benchfleet_agent.keeper.host import Child, Host
+from benchfleet_agent.keeper.layout import write_all
+from benchfleet_agent.keeper.protocol import Plan, StepOutcome
+from benchfleet_agent.keeper.spool import Spool
+
+READ_BYTES = 256 * 1024
+"""One read for each pipe in each turn of the loop, so that a flood starves nobody."""
+DEFAULT_PIPE_BYTES = 64 * 1024
+BUSY_PIPE_BYTES = 2**20
+DRAIN_READS = BUSY_PIPE_BYTES // READ_BYTES + 1
+
+# A process of its own, since a name lookup or a TLS handshake would block the keeper.
+_PROBE = """
+import http.client, os, ssl, sys, time, urllib.request as web
+unverified = web.HTTPSHandler(context=ssl._create_unverified_context())
+opener, keeper, pause = web.build_opener(web.ProxyHandler({}), unverified), os.getppid(), 0.02
+while os.getppid() == keeper:
+    try:
+        opener.open(sys.argv[1], timeout=10)
+        sys.exit(0)
+    except (OSError, http.client.HTTPException):
+        time.sleep(pause := min(pause * 1.3, 0.5))
+sys.exit(1)
+"""
+
+
+class StartError(Exception):
+    """The step's process could not be started."""
+
+
+class Step:
+    def __init__(
+        self, host: Host, plan: Plan, index: int, spool: Spool, wake: Callable[[], None], on_output: Callable[[], None]
+    ) -> None:
+        self.index = index
+        self.plan = plan["steps"][index]
+        self.mark = plan["mark"] + index
+        self.spool = spool
+        self.state = "skipped" if self.plan["skip"] else "not_run"
+        self.exit_code: int | None = None
+        self.child: Child | None = None
+        self.pipe: int | None = None
+        self._host = host
+        self._attempt = plan
+        self._wake = wake
+        self._on_output = on_output
+        self._pipe_grown = False
+
+    @property
+    def running(self) -> bool:
+        return self.child is not None and self.child.running
+
+    @property
+    def deadline(self) -> float:
+        return self.child.started + self.plan["timeout"] if self.child and self.plan["timeout"] else math.inf
+
+    def start(self, cgroup: str | None) -> None:
+        attempt = self._attempt
+        try:
+            with contextlib.ExitStack() as child_ends:
+                self.child = self._host.spawn(
+                    self.plan["argv"],
+                    self._wake,
+                    env=self.plan["env"],
+                    cwd=attempt["workdir"],
+                    stdin=self._open_input(child_ends),
+                    output=self._open_output(child_ends),
+                    user=attempt["user"],
+                    # A wrapper may start a container that other attempts share, so it marks only its inner process.
+                    mark=None if attempt["wrapper"] else self.mark,
+                    cpus=attempt["cpus"],
+                    cgroup=cgroup,
+                )
+        except (OSError, ValueError) as error:
+            self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            raise StartError(self._explain(error)) from error
+        self.state = "running"
+
+    def start_probe(self, url: str) -> Child:
+        return self._host.spawn([sys.executable, "-I", "-S", "-c", _PROBE, url], self._wake, env={}, mark=self.mark)
+
+    def settle(self) -> None:
+        """The process ended by itself."""
+        assert self.child
+        self.exit_code = self.child.exit_code
+        self.state = "failed" if self.exit_code or self.plan["background"] else "succeeded"
+        self.drain()
+
+    def note(self, text: str) -> None:
+        self.spool.write(f"benchfleet: {text}\n".encode(errors="replace"))
+        self._on_output()
+
+    def drain(self) -> None:
+        """Bounded, since a process that we could not end may go on writing."""
+        for _ in range(DRAIN_READS):
+            if not self._read():
+                break
+
+    def close(self) -> None:
+        if self.pipe is not None:
+            self._host.unwatch(self.pipe)
+            os.close(self.pipe)
+            self.pipe = None
+        length = self.spool.length
+        self.spool.close()
+        if self.spool.length != length:
+            self._on_output()
+
+    def outcome(self) -> StepOutcome:
+        return {
+            "name": self.plan["name"],
+            "state": self.state,
+            "exit_code": self.exit_code,
+            "seconds": self.child.seconds if self.child else 0.0,
+            # Under a wrapper the figure may be only that of the wrapper's client.
+            "peak_memory": self.child.peak_memory if self.child and not self._attempt["wrapper"] else None,
+            "log_bytes": self.spool.length,
+            "dropped_bytes": self.spool.dropped,
+        }
+
+    def _open_output(self, child_ends: contextlib.ExitStack) -> int:
+        self.pipe, writer = os.pipe()
+        child_ends.callback(os.close, writer)
+        os.set_blocking(self.pipe, False)
+        self._host.watch(self.pipe, self._read)
+        if user := self._attempt["user"]:
+            # `> /dev/stdout` opens the pipe again, which only its owner may do.
+            os.fchown(writer, user["uid"], user["gid"])
+        return writer
+
+    def _open_input(self, child_ends: contextlib.ExitStack) -> int | None:
+        if not self.plan["stdin"]:
+            return None
+        memory = os.memfd_create("stdin")
+        child_ends.callback(os.close, memory)
+        write_all(memory, os.fsencode(self.plan["stdin"]))
+        os.lseek(memory, 0, os.SEEK_SET)
+        return memory
+
+    def _read(self) -> bool:
+        if self.pipe is None:
+            return False
+        try:
+            data = os.read(self.pipe, READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self.close()
+            self._wake()
+            return False
+        if len(data) >= DEFAULT_PIPE_BYTES and not self._pipe_grown:
+            self._pipe_grown = True
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, BUSY_PIPE_BYTES)
+        self.spool.write(data)
+        self._on_output()
+        return True
+
+    def _explain(self, error: OSError | ValueError) -> str:
+        program, workdir = self.plan["argv"][0], self._attempt["workdir"]
+        if isinstance(error, ValueError):
+            return f"cannot run {program!r}: its arguments or environment are not valid ({error})"
+        if not os.path.isdir(workdir):
+            return f"the workdir {workdir!r} does not exist on this node; create it, or change `workdir`"
+        if error.errno == errno.ENOENT and "/" not in program:
+            return f"{program!r}: command not found on this node; install it, or add its folder to `path`"
+        if error.errno == errno.ENOENT and os.path.exists(os.path.join(workdir, program)):
+            return f"cannot run {program!r}: its interpreter is not found; check its #! line, and for CRLF line ends"
+        if error.errno == errno.ENOEXEC:
+            return f"cannot run {program!r}: {error.strerror}; a script needs a #! line"
+        return f"cannot run {program!r} in {workdir}: {error.strerror}"

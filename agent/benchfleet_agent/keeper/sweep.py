@@ -1,0 +1,64 @@
+"""Ending all the processes of some steps: SIGTERM, a grace period, then SIGKILL until none is left."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Generator
+
+from benchfleet_agent.keeper import cgroups
+from benchfleet_agent.keeper.host import Child, Host
+from benchfleet_agent.keeper.processes import UNKILLABLE_SECONDS, Family, kill_command, send_signal
+from benchfleet_agent.keeper.protocol import KILL_GRACE_SECONDS, Plan
+from benchfleet_agent.keeper.step import Step
+
+FIRST_PAUSE_SECONDS = 0.005
+LONGEST_PAUSE_SECONDS = 0.25
+WRAPPER_KILL_SECONDS = 15.0
+
+
+def sweep(
+    host: Host, plan: Plan, steps: list[Step], *, since: float, cgroup: str | None, wake: Callable[[], None]
+) -> Generator[float, None, bool]:
+    """Yields the times at which to go on, and returns whether all are gone."""
+    leaders = [step.child for step in steps if step.child]
+    if not leaders:
+        return True
+    marks = [step.mark for step in steps if step.child]
+    # The id of a leader that ended earlier may be someone else's session by now.
+    sessions = {leader.pid for leader in leaders if leader.running}
+    family = Family(marks, sessions=sessions, since=since, wrapped=bool(plan["wrapper"]))
+
+    def alive() -> set[int]:
+        recent = family.recent(leaders[0].pid)
+        candidates = None if recent is None else [pid for pid in recent if pid not in host.children or pid in sessions]
+        found = family.alive(candidates, cgroups.members(cgroup) if cgroup else ())
+        return found | {leader.pid for leader in leaders if leader.running}
+
+    pids = alive()
+    if not pids and not (plan["wrapper"] and any(leader.exit_code for leader in leaders)):
+        return True
+    send_signal(pids, signal.SIGTERM)
+    killer = _kill_inside_wrapper(host, plan, steps[0], marks, wake)
+    began, pause = time.monotonic(), FIRST_PAUSE_SECONDS
+    while pids or (killer and killer.running):
+        waited = time.monotonic() - began
+        if waited >= KILL_GRACE_SECONDS + UNKILLABLE_SECONDS:
+            break
+        if waited >= KILL_GRACE_SECONDS:
+            send_signal(pids, signal.SIGKILL)
+        if killer and killer.running and waited >= WRAPPER_KILL_SECONDS:
+            send_signal([-killer.pid], signal.SIGKILL)
+        yield time.monotonic() + pause
+        pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
+        pids = alive()
+    return not pids
+
+
+def _kill_inside_wrapper(
+    host: Host, plan: Plan, step: Step, marks: list[int], wake: Callable[[], None]
+) -> Child | None:
+    if plan["wrapper"]:
+        with contextlib.suppress(OSError):
+            command = kill_command(plan["wrapper"], marks)
+            return host.spawn(command, wake, env=step.plan["env"], cwd=plan["workdir"], user=plan["user"])
+    return None

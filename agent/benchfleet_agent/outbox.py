@@ -1,0 +1,41 @@
+"""What the agent has yet to tell the controller. Nothing is kept for a broker that is away: beats say it again."""
+
+import asyncio
+from collections.abc import Iterator
+
+import msgspec
+
+from benchfleet_proto.messages import Exit, Offer
+from benchfleet_proto.units import KIB
+
+BATCH_BYTES = 256 * KIB
+"""A report holds this much, or one item."""
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.changed = asyncio.Event()
+        self.beat_due = False
+        self._items: dict[tuple[type, str], Exit | Offer] = {}
+
+    def beat(self) -> None:
+        self.beat_due = True
+        self.changed.set()
+
+    def report(self, item: Exit | Offer) -> None:
+        self._items[type(item), item.token if isinstance(item, Exit) else item.assignment.token] = item
+        self.changed.set()
+
+    def take_batches(self) -> Iterator[list[Exit | Offer]]:
+        items, self._items = self._items, {}
+        batch: list[Exit | Offer] = []
+        total = 0
+        for item in items.values():
+            size = len(msgspec.msgpack.encode(item))
+            if batch and total + size > BATCH_BYTES:
+                yield batch
+                batch, total = [], 0
+            batch.append(item)
+            total += size
+        if batch:
+            yield batch

@@ -1,0 +1,37 @@
+"""From what the keeper saw to the exit that the controller is told."""
+
+import msgspec
+
+from benchfleet_agent.attempt import Record
+from benchfleet_agent.keeper.protocol import Outcome
+from benchfleet_agent.state import StateFolder
+from benchfleet_proto.messages import Exit, HostEvidence
+
+MAX_DETAIL_LENGTH = 2000
+
+
+def make_exit(record: Record, outcome: Outcome, state: StateFolder, *, has_health: bool) -> Exit:
+    failed = outcome.get("failed_step") is not None or outcome.get("stop") is not None
+    fields = {
+        **outcome,
+        "token": record.assignment.token,
+        "steps": [{**step, "rank": record.assignment.rank} for step in outcome["steps"]],
+        "detail": outcome.get("detail", "")[:MAX_DETAIL_LENGTH].encode(errors="replace").decode(),
+        "workdir": record.workdir,
+        "evidence": _host_evidence(outcome, state) if failed else [],
+        "health_unchecked": has_health,
+    }
+    return msgspec.convert(fields, Exit)
+
+
+def _host_evidence(outcome: Outcome, state: StateFolder) -> list[HostEvidence]:
+    evidence = []
+    if kills := outcome.get("oom_kills"):
+        text = f"the kernel killed {kills} process{'es' if kills > 1 else ''} because memory ran out"
+        advice = "The job needs more host memory than was free. Load less at once, or run it with `exclusive = true`."
+        evidence.append(HostEvidence(category="host_oom", rule="host.oom_kill", text=text, advice=advice))
+    error = outcome.get("disk_error")
+    if problem := f"cannot write to {state.root}: {error}" if error else state.disk()[1]:
+        advice = "Free some room on the node, or move its --state-dir to a larger disk."
+        evidence.append(HostEvidence(category="disk_full", rule="host.disk_full", text=problem, advice=advice))
+    return evidence
