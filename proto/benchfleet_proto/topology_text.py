@@ -22,8 +22,8 @@ _WORD = re.compile(
     r"|(?P<value>N/A|\d{1,6}(?:[-,] ?\d{1,6})*(?![\w:./]))"
     r"|(?P<other>[^\s]{1,80}?(?=GPU\d|\s|$))"
 )
-_ROCM_TITLE = re.compile(r"^.*?==+ *([A-Z][A-Z ]+?) *==+[ \t]*$", re.MULTILINE)
-_ROCM_NUMA = re.compile(r"GPU\[(\d{1,4})\]\s*:\s*\(TOPOLOGY\) NUMA NODE:\s*(\d{1,4})")
+_ROCM_TITLE = re.compile(r"=\s{0,9}((?:WEIGHT|HOPS|LINK\sTYPE)\sBETWEEN\sTWO\sGPUS|NUMA\sNODES)\s{0,9}=")
+_ROCM_NUMA = re.compile(r"GPU\[(\d{1,4})\]\s*:\s*\(TOPOLOGY\)\sNUMA\sNODE:\s*(\d{1,4})")
 _P2P_CELLS = {"OK", "NS", "CNS", "GNS", "TNS", "DR", "U"}
 
 
@@ -33,6 +33,10 @@ class _Table:
     headings: list[str] = field(default_factory=list)
     """The header's words after its last GPU."""
     rows: dict[int, list[str]] = field(default_factory=dict)
+    stray_row: int | None = None
+    """A GPU that has a row and no column."""
+    open_row: int | None = None
+    """The row in the middle of whose line the text ends."""
     is_peer_access: bool = False
     """It is from `topo -p2p`, which reports often hold as well."""
 
@@ -100,6 +104,12 @@ def _tables(text: str) -> Iterator[_Table]:
             if _is_matrix(table):
                 yield table
             table, row = _Table([number]), None
+        else:
+            row = None
+            if next_kind == "link" and number not in table.columns and table.stray_row is None:
+                table.stray_row = number
+    if row is not None and "\n" not in text[len(text.rstrip()) :]:
+        table.open_row = list(table.rows)[-1]
     if _is_matrix(table):
         yield table
 
@@ -112,17 +122,21 @@ def _is_matrix(table: _Table) -> bool:
 
 
 def _is_link(cell: str) -> bool:
-    return cell[0].isalpha() and cell != "N/A"
+    return cell[0].isalpha() and cell not in ("N/A", "XGMI", "PCIE")
 
 
 def _read_nvidia(table: _Table) -> Topology:
     size = len(table.columns)
+    if table.stray_row is not None:
+        raise InputError(f"the matrix is cut off: row GPU{table.stray_row} has no column; paste the whole table")
     matrix, places = [], []
     for position, gpu in enumerate(table.columns):
         cells = table.cells(gpu)
         links = [cell for cell in cells[:size] if _is_link(cell)]
         if len(links) < size:
             raise table.cut_off(gpu, len(links))
+        if gpu == table.open_row and len(cells) < min(len(row) for row in [*table.rows.values()][:-1] or [cells]):
+            raise InputError(f"the matrix is cut off in row GPU{gpu}; paste the whole table")
         if [column for column, link in enumerate(links) if link == "X"] != [position]:
             raise InputError(f"row GPU{gpu} has lost or gained a cell: its X is not under GPU{gpu}; paste it again")
         matrix.append(["SYS" if link == "SOC" else link if link_rank(link) else UNKNOWN_LINK for link in links])
@@ -144,7 +158,7 @@ def _affinity(headings: list[str], values: list[str]) -> tuple[str | None, int |
     if not values or "AFFINITY" not in headings:
         return None, None
     columns = headings.count("AFFINITY") + ("ID" in headings)
-    if len(values) < columns and values[0].isdigit():
+    if len(values) == columns - 1 and values[0].isdigit():
         return None, int(values[0])
     cpus = None if values[0] == "N/A" else values[0].replace(" ", "")
     has_numa = headings.count("AFFINITY") > 1 and len(values) > 1 and values[1].isdigit()

@@ -54,4 +54,16 @@ async def open_monitor(simulate: str | None, only: str | None, owns: Callable[[i
 
         topology = load_shape(simulate)
         return Monitor(topology if only is None else restrict(topology, select(topology.gpus, only)))
-    return Monitor(Topology())
+    if only is not None and only.strip().lower() == "none":
+        return Monitor(Topology())
+
+    from benchfleet_agent.gpus.hardware import HardwareMonitor
+    from benchfleet_agent.gpus.host import Host
+
+    monitor = HardwareMonitor(Host(), only, owns)
+    try:
+        await monitor.start()
+    except BaseException:
+        await monitor.close()
+        raise
+    return monitor

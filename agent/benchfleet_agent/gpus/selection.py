@@ -7,31 +7,36 @@ from benchfleet_proto.errors import InputError
 from benchfleet_proto.topology import Gpu, Topology
 
 
-def select(gpus: Sequence[Gpu], only: str) -> set[int]:
-    """The indices that a list such as `0,2-3` or `GPU-8f6c,0000:3b:00.0` names. `none` names none."""
+def select(gpus: Sequence[Gpu], only: str, some_missing: bool = False) -> set[int]:
+    """The indices that a list such as `0,2-3` or `GPU-8f6c,0000:3b:00.0` names. `none` names none.
+
+    With `some_missing`, a name that matches nothing may be of a GPU that has not answered, and is passed over.
+    """
     words = re.sub(r"\s*-\s*", "-", only.lower()).replace(",", " ").split()
     if words == ["none"]:
         return set()
     if not words:
         raise InputError("the list of GPUs is empty; write it like 0,2-3, or write none")
-    return {index for word in words for index in _named(gpus, word)}
+    return {index for word in words for index in _named(gpus, word, some_missing)}
 
 
-def _named(gpus: Sequence[Gpu], word: str) -> list[int]:
+def _named(gpus: Sequence[Gpu], word: str, some_missing: bool) -> list[int]:
     if span := re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", word):
         wanted = range(int(span[1]), int(span[2] or span[1]) + 1)
         found = [gpu.index for gpu in gpus if gpu.index in wanted]
-        if found and len(found) == len(wanted):
+        if wanted and (some_missing or len(found) == len(wanted)):
             return found
     elif word.startswith(("gpu-", "mig-")):
         matching = [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(word)]
         # The partitions of an AMD card share its UUID.
         if len({gpu.uuid for gpu in matching}) > 1:
             raise InputError(f"{word!r} starts the UUID of several GPUs; give more of it")
-        if matching:
+        if matching or some_missing:
             return [gpu.index for gpu in matching]
-    elif ":" in word and (found := [gpu.index for gpu in gpus if gpu.pci and f"0000{gpu.pci}".endswith(word)]):
-        return found
+    elif re.fullmatch(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", word):
+        found = [gpu.index for gpu in gpus if gpu.pci and f"0000{gpu.pci}".endswith(word)]
+        if found or some_missing:
+            return found
     present = ", ".join(str(gpu.index) for gpu in gpus) or "none"
     raise InputError(f"{word!r} does not name GPUs of this host, which has {present}; write 0,2-3, UUIDs or PCI ids")
 

@@ -1,0 +1,72 @@
+"""What the vendors' modules have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benchfleet_agent.gpus.lane import Lane
+from benchfleet_proto.topology import Gpu
+
+
+class Fault(NamedTuple):
+    """Why a card is unfit. `kind` ends the name of a diagnosis's rule."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A look at a card's health."""
+
+    fault: Fault | None = None
+    ecc_errors: int | None = None
+    """Uncorrected ones, since the driver was loaded."""
+    cleared_at: float = 0.0
+    """When the driver last said that the card needs no recovery, by the monotonic clock."""
+    processes: dict[int | None, set[int]] | None = None
+    """The pids that compute on each `Device.part`, if they were asked for."""
+    memory: int | None = None
+    """What a card that shares the host's memory could use now."""
+
+
+class Card(ABC):
+    """What fails as one: a whole GPU, with any slices or partitions. Each has its own thread to hang in."""
+
+    def __init__(self) -> None:
+        self.lane = Lane()
+        self.reading = Reading()
+        self.xids: dict[tuple[int, int | None], float] = {}
+        """When each (code, part) was last reported, by the monotonic clock."""
+
+    @abstractmethod
+    def probe(self, with_processes: bool) -> Reading:
+        """Blocks, so it runs on the lane."""
+
+
+@dataclass
+class Device:
+    """What a job can be given."""
+
+    gpu: Gpu
+    card: Card
+    runtime_id: str
+    """What CUDA or HIP calls it."""
+    part: int | None = None
+    """The driver's number for it within the card: a MIG instance, or a KFD id."""
+    minor: bool = False
+    """Graphics built into a CPU, too small to be what anyone means by a GPU beside a real one."""
+
+
+@dataclass
+class Survey:
+    """One vendor's findings. Devices are numbered from 0, and pairs of those numbers have the lower first."""
+
+    devices: list[Device] = field(default_factory=list)
+    links: dict[tuple[int, int], str] = field(default_factory=dict)
+    no_peer_access: set[tuple[int, int]] = field(default_factory=set)
+    problem: str | None = None
+    maybe_display_only: bool = False
+    """The GPUs that `problem` is about may be there just to drive a screen."""
+    complete: bool = True
+    """False if another look could find more."""

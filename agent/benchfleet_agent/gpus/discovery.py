@@ -1,0 +1,154 @@
+"""Put both vendors' GPUs together as one host."""
+
+import asyncio
+import contextlib
+import ctypes
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from benchfleet_agent.gpus.amd import Amd
+from benchfleet_agent.gpus.card import Device, Survey
+from benchfleet_agent.gpus.host import Host, pcie_link
+from benchfleet_agent.gpus.lane import Lane
+from benchfleet_proto.topology import Topology
+
+if TYPE_CHECKING:
+    from benchfleet_agent.gpus.nvidia import Nvidia
+
+STEP_SECONDS = 5.0
+"""For each step of a look. A step that overruns goes on in its thread, and the next look takes up its answer."""
+
+
+@dataclass
+class Inventory:
+    devices: dict[int, Device] = field(default_factory=dict)
+    topology: Topology = field(default_factory=Topology)
+    vulkan: dict[int, int] | None = None
+    """Vulkan's number for each GPU that it knows. None on a host with one GPU, where there is nothing to choose."""
+    problem: str | None = None
+    complete: bool = True
+
+
+class Discovery:
+    def __init__(self, host: Host, on_xid: Callable[[], None]) -> None:
+        self._host = host
+        self._on_xid = on_xid
+        self._amd, self._amd_lane, self._amd_survey = Amd(host), Lane(), Survey(complete=False)
+        self._nvidia: Nvidia | None = None
+        self._vulkan_lane = Lane()
+        self._vulkan_order: list[str] = []
+        self._vulkan_asked_for: list[str] = []
+
+    async def look(self) -> Inventory:
+        nvidia, amd = await asyncio.gather(self._survey_nvidia(), self._survey_amd())
+        inventory = Inventory()
+        links: dict[tuple[int, int], str] = {}
+        refused: set[tuple[int, int]] = set()
+        for survey in (nvidia, amd):
+            first = max(inventory.devices, default=-1) + 1
+            for device in survey.devices:
+                gpu = replace(device.gpu, index=first + device.gpu.index)
+                inventory.devices[gpu.index] = Device(gpu, device.card, device.runtime_id, device.part, device.minor)
+            links |= {(first + a, first + b): link for (a, b), link in survey.links.items()}
+            refused |= {(first + a, first + b) for a, b in survey.no_peer_access}
+        inventory.topology = self._topology(inventory.devices, links, refused)
+        inventory.vulkan = await self._vulkan(inventory.devices)
+
+        has_real_gpu = any(not device.minor for device in inventory.devices.values())
+        relevant = [survey for survey in (nvidia, amd) if not (survey.maybe_display_only and has_real_gpu)]
+        inventory.problem = "; ".join(survey.problem for survey in relevant if survey.problem) or None
+        inventory.complete = all(survey.complete for survey in relevant)
+        return inventory
+
+    def close(self) -> None:
+        for part in (self._amd, self._amd_lane, self._vulkan_lane, self._nvidia):
+            if part:
+                part.close()
+
+    async def _survey_amd(self) -> Survey:
+        def survey() -> None:
+            if not self._amd_survey.complete:
+                self._amd_survey = self._amd.survey()
+
+        try:
+            await self._amd_lane.call(survey, STEP_SECONDS)
+        except TimeoutError:
+            return Survey(problem=f"the amdgpu driver did not answer within {STEP_SECONDS:g} s", complete=False)
+        return self._amd_survey
+
+    async def _survey_nvidia(self) -> Survey:
+        if self._nvidia is None and _has_nvml():
+            from benchfleet_agent.gpus.nvidia import Nvidia
+
+            self._nvidia = Nvidia(self._host, self._on_xid)
+        missing = Survey(problem="libnvidia-ml.so.1 is not installed", complete=False)
+        survey = await self._nvidia.survey(STEP_SECONDS) if self._nvidia else missing
+        if survey.devices:
+            return survey
+        # Any other driver holds a card for a virtual machine.
+        on_bus = self._host.gpus_on_bus("nvidia")
+        drivers = {address: driver for address, driver in on_bus.items() if driver in ("nvidia", "nouveau", "")}
+        if not drivers:
+            # WSL's and Jetson's GPUs are not on the bus, and their driver may be slow to start.
+            return Survey(complete=not any(self._host.may_open(device) for device in ("dxg", "nvmap")))
+        survey.maybe_display_only = set(drivers.values()) == {"nouveau"}
+        cause = "nouveau holds it" if survey.maybe_display_only else survey.problem or "NVML lists none"
+        survey.problem = f"there is an NVIDIA GPU at {min(drivers)}, but it cannot be used: {cause}; try `nvidia-smi`"
+        return survey
+
+    def _topology(
+        self, devices: dict[int, Device], links: dict[tuple[int, int], str], refused: set[tuple[int, int]]
+    ) -> Topology:
+        host = self._host
+        gpus = tuple(device.gpu for device in devices.values())
+        routes = {
+            address: [bridge for bridge in host.route(address) if not host.is_on_card(bridge)]
+            for address in {gpu.pci for gpu in gpus}
+        }
+        for a, b in combinations(gpus, 2):
+            pair = a.index, b.index
+            links[pair] = links[b.index, a.index] = links.get(pair) or pcie_link(a, b, routes[a.pci], routes[b.pci])
+            if a.vendor != b.vendor:
+                refused.add(pair)
+        matrix = tuple(tuple(links.get((a, b), "X") for b in devices) for a in devices)
+        return Topology(gpus=gpus, links=matrix, no_peer_access=tuple(sorted(refused)))
+
+    async def _vulkan(self, devices: dict[int, Device]) -> dict[int, int] | None:
+        if len(devices) < 2:
+            return None
+        cards = sorted({device.gpu.pci for device in devices.values() if device.gpu.pci})
+        if cards != self._vulkan_asked_for:
+            self._vulkan_asked_for = cards
+            with contextlib.suppress(TimeoutError, subprocess.TimeoutExpired, OSError):
+                self._vulkan_order = await self._vulkan_lane.call(partial(_vulkan_order, STEP_SECONDS), STEP_SECONDS)
+        # With no Vulkan driver on the host, a job may bring its own in a container. PCI order is then the best guess.
+        order = self._vulkan_order if set(self._vulkan_order) & set(cards) else cards
+        return {
+            index: order.index(device.gpu.pci)
+            for index, device in devices.items()
+            if device.gpu.pci is not None and device.gpu.pci in order and not device.gpu.mig
+        }
+
+
+def _has_nvml() -> bool:
+    """Asked first, since importing pynvml costs memory that a host without the driver need not pay."""
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _vulkan_order(seconds: float) -> list[str]:
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan.py"))]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+    # Drivers and layers may print lines of their own first.
+    return done.stdout.decode(errors="replace").strip().rpartition("\n")[2].split()

@@ -1,0 +1,182 @@
+"""Follow a real host's GPUs."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import msgspec
+
+from benchfleet_agent.gpus import findings, visibility
+from benchfleet_agent.gpus.card import Card, Device, Fault
+from benchfleet_agent.gpus.discovery import Discovery, Inventory
+from benchfleet_agent.gpus.host import Host, parse_cpus
+from benchfleet_agent.gpus.monitor import Monitor
+from benchfleet_agent.gpus.selection import restrict, select
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.messages import HostEvidence
+from benchfleet_proto.topology import Topology
+
+POLL_SECONDS = 5.0
+PROBE_SECONDS = 10.0
+"""A card that takes longer to answer is hung. A healthy driver can be busy for seconds freeing a large job's memory."""
+POLLS_BETWEEN_LOOKS = 3
+"""How often to look again for GPUs that did not answer."""
+
+_Mark = tuple[float, dict[int, int | None]]
+"""The host's monotonic clock, which a restart of the agent does not disturb, and each GPU's count of ECC errors."""
+
+
+class HardwareMonitor(Monitor):
+    def __init__(self, host: Host, only: str | None, owns: Callable[[int], bool]) -> None:
+        super().__init__(Topology())
+        self._host = host
+        self._only = only
+        self._owns = owns
+        self._loop = asyncio.get_running_loop()
+        self._discovery = Discovery(host, self._on_xid)
+        self._inventory = Inventory()
+        self._devices: dict[int, Device] = {}
+        self._nearest_cpus: dict[int, set[int]] = {}
+        self._strangers: dict[int, set[int]] = {}
+        self._foreign: set[int] = set()
+        self._xid_pending = False
+        self._on_change: Callable[[], object] | None = None
+        self._announced: object = None
+
+    async def start(self) -> None:
+        await self._look(strict=True)
+        await self._probe(self._devices.values(), with_processes=True)
+        self._announced = self._state()
+
+    async def watch(self, on_change: Callable[[], object]) -> None:
+        self._on_change = on_change
+        self._publish()
+        while self._devices or not self._inventory.complete:
+            for _ in range(POLLS_BETWEEN_LOOKS):
+                await asyncio.sleep(POLL_SECONDS)
+                await self._probe(self._devices.values(), with_processes=True)
+            if not self._inventory.complete:
+                await self._look(strict=False)
+                await self._probe(self._devices.values(), with_processes=True)
+        await super().watch(on_change)
+
+    def environment(self, indices: Sequence[int]) -> dict[str, str | None]:
+        everything, vulkan = self._inventory.devices, self._inventory.vulkan
+        devices = [everything[index] for index in indices if index in everything]
+        ids = [device.runtime_id for device in devices]
+        vendor = devices[0].gpu.vendor if devices else None
+        # CUDA's numbers close up over a card that it cannot use.
+        if vendor == "nvidia" and any(d.card.reading.fault for d in everything.values() if d.gpu.vendor == vendor):
+            ids = [device.gpu.uuid or device.runtime_id for device in devices]
+        numbers = list(dict.fromkeys(vulkan[index] for index in indices if index in vulkan)) if vulkan else []
+        vendors = {device.gpu.vendor for device in everything.values()}
+        return visibility.variables(vendor, ids, None if devices and vulkan is None else numbers, vendors)
+
+    def cpus(self, indices: Sequence[int]) -> set[int] | None:
+        near = [self._nearest_cpus.get(index, set()) for index in indices]
+        return set().union(*near) if near and all(near) else None
+
+    def mark(self, indices: Sequence[int]) -> str:
+        errors = {index: self._devices[index].card.reading.ecc_errors for index in indices if index in self._devices}
+        return msgspec.json.encode((time.monotonic(), errors)).decode()
+
+    async def evidence(self, indices: Sequence[int], mark: str) -> list[HostEvidence]:
+        devices = [self._devices[index] for index in indices if index in self._devices]
+        if not devices:
+            return []
+        try:
+            since, errors = msgspec.json.decode(mark, type=_Mark)
+        except msgspec.DecodeError:
+            since, errors = time.monotonic(), {}
+        # In a container the driver's pids are not ours, so the attempt itself may have looked like a stranger.
+        await self._probe(devices, with_processes=not self._foreign.isdisjoint(indices))
+        found = [item for d in devices for item in findings.evidence_of(d, since, errors.get(d.gpu.index))]
+        return findings.gravest_first(found)
+
+    async def close(self) -> None:
+        self._on_change = None
+        self._discovery.close()
+
+    async def _look(self, strict: bool) -> None:
+        inventory = await self._discovery.look()
+        try:
+            chosen = self._choose(inventory)
+        except InputError as error:
+            if strict:
+                raise
+            chosen, inventory.problem = set(), inventory.problem or str(error)
+        self._inventory = inventory
+        self._devices = {index: inventory.devices[index] for index in sorted(chosen)}
+        ours = os.sched_getaffinity(0)
+        self._nearest_cpus = {index: parse_cpus(d.gpu.cpus or "") & ours for index, d in self._devices.items()}
+        self.topology = restrict(inventory.topology, chosen)
+        self.driver_problem = inventory.problem
+
+    def _choose(self, inventory: Inventory) -> set[int]:
+        if self._only is not None:
+            return select(inventory.topology.gpus, self._only, some_missing=not inventory.complete)
+        return {index for index, device in inventory.devices.items() if not device.minor} or set(inventory.devices)
+
+    async def _probe(self, devices: Iterable[Device], with_processes: bool) -> None:
+        cards = {device.card for device in devices}
+        if len(cards) == 1:
+            await self._probe_card(cards.pop(), with_processes)
+        else:
+            await asyncio.gather(*(self._probe_card(card, with_processes) for card in cards))
+        self._publish()
+
+    async def _probe_card(self, card: Card, with_processes: bool) -> None:
+        try:
+            reading = await card.lane.call(partial(card.probe, with_processes), PROBE_SECONDS)
+        except TimeoutError:
+            hang = Fault("hang", f"the driver has not answered about the GPU for over {PROBE_SECONDS:g} s")
+            reading = dataclasses.replace(card.reading, fault=hang, processes=None)
+        changed = reading.fault != card.reading.fault
+        card.reading = reading
+        if with_processes:
+            for index, device in self._devices.items():
+                if device.card is card:
+                    changed |= self._note_strangers(index, device)
+                    self._note_memory(device)
+        if changed:
+            self._publish()  # Without waiting for a card that hangs.
+
+    def _note_strangers(self, index: int, device: Device) -> bool:
+        """Whether the GPU has become foreign, or has stopped being so."""
+        if (processes := device.card.reading.processes) is None:
+            return False
+        strangers = {pid for pid in processes.get(device.part, ()) if not self._owns(pid)}
+        before, self._strangers[index] = self._strangers.get(index, strangers), strangers
+        # A pid that is gone may be an attempt that has just ended. If it stays listed, it is in another container.
+        is_foreign = any(pid in before or (self._host.root / f"proc/{pid}").exists() for pid in strangers)
+        changed = is_foreign != (index in self._foreign)
+        self._foreign = self._foreign | {index} if is_foreign else self._foreign - {index}
+        return changed
+
+    def _note_memory(self, device: Device) -> None:
+        """Shared memory counts as the most that has been free, since a job may have held it at the first look."""
+        memory = device.card.reading.memory
+        if memory and memory > (device.gpu.memory or 0):
+            device.gpu = msgspec.structs.replace(device.gpu, memory=memory)
+            self.topology = msgspec.structs.replace(self.topology, gpus=tuple(d.gpu for d in self._devices.values()))
+
+    def _on_xid(self) -> None:
+        if not self._xid_pending:  # Xids can come in thousands.
+            self._xid_pending = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._publish)
+
+    def _publish(self) -> None:
+        self._xid_pending = False
+        self.foreign = tuple(sorted(self._foreign & self._devices.keys()))
+        self.faults = {index: fault for index, d in self._devices.items() if (fault := findings.fault_of(d.card))}
+        if self._on_change and self._state() != self._announced:
+            self._announced = self._state()
+            self._on_change()
+
+    def _state(self) -> object:
+        return self.topology, self.driver_problem, self.foreign, self.faults

@@ -1,0 +1,223 @@
+"""One NVIDIA card, through NVML. Everything here blocks, and any call may be unsupported."""
+
+import ctypes
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from benchfleet_agent.gpus.card import Card, Fault, Reading
+from benchfleet_agent.gpus.host import Host, read
+from benchfleet_proto.topology import Gpu
+from benchfleet_proto.units import GIB
+
+XID_EVENT = 0x8
+NO_INSTANCE = 0xFFFFFFFF
+MAX_DESKTOP_MEMORY = GIB
+"""A process that both draws and computes is part of a desktop up to this size, and a Vulkan workload beyond it."""
+
+_BYSTANDERS = ("gnome-remote-de", "gnome-shell", "kwin_", "Xorg", "Xwayland", "sunshine", "nvidia-cuda-mps")
+_UNIFIED_MODELS = ("GB10", "Orin", "Thor", "Tegra", "Xavier")
+_SWITCH = 2
+_SWITCH_LINKS_FIELD, _RECOVERY_FIELD = 147, 230
+_RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a reboot"}
+_FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_AFFINITY_WORDS = 16
+
+
+def ask(name: str, *arguments: object, vital: bool = False) -> Any:
+    """`nvmlDeviceGet<name>`, or None if it has no answer. Raises only if the card itself is gone.
+
+    A lost card may just say Unknown, but so may a healthy one about a feature, so that counts for `vital` calls only.
+    """
+    try:
+        return getattr(pynvml, f"nvmlDeviceGet{name}")(*arguments)
+    except UnicodeDecodeError:
+        return None
+    except pynvml.NVMLError as error:
+        if error.value in _FATAL or (vital and error.value == pynvml.NVML_ERROR_UNKNOWN):
+            raise
+        return None
+
+
+def address_of(handle: Any) -> int | None:
+    """Handles are pointers, which compare by identity."""
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _sysfs_address(info: Any) -> str | None:
+    domain, _, rest = (info.busId if info else "").lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest}" if rest and not rest.startswith("ff:ff") else None
+
+
+def _fault(error: Any) -> Fault:
+    if error.value == pynvml.NVML_ERROR_RESET_REQUIRED:
+        return Fault("reset", "the driver says that the GPU needs a reset")
+    return Fault("lost", f"the GPU is lost (NVML: {error})")
+
+
+@dataclass(frozen=True)
+class Identity:
+    gpu: Gpu
+    slices: list[tuple[int | None, Gpu]] | None = None
+    """With MIG on, each slice and its instance."""
+    nvlinks: Counter[str | None] = field(default_factory=Counter)
+    """How many active links lead to each PCI address. None stands for a switch."""
+
+
+class NvidiaCard(Card):
+    def __init__(self, host: Host, position: int) -> None:
+        super().__init__()
+        self._host = host
+        self._position = position
+        self.handle: Any = None
+        self.identity: Identity | None = None
+        self.denied = False
+        self._fault = Fault("lost", "the driver has not described the GPU")
+
+    def identify(self, driver: str | None, events: Any) -> None:
+        """The outcome stays in the card, so that an answer that comes after its deadline is not wasted."""
+        if self.identity:
+            return
+        try:
+            self.handle = pynvml.nvmlDeviceGetHandleByIndex(self._position)
+            gpu = self._describe(driver)
+            mig_mode = ask("MigMode", self.handle)
+            slices = self._slices(gpu) if mig_mode and mig_mode[0] else None
+            identity = Identity(gpu, slices, self._nvlinks())
+            self._subscribe(events)
+        except pynvml.NVMLError as error:
+            self.denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+            self._fault = _fault(error)
+        else:
+            self.identity, self.denied = identity, False
+
+    def _describe(self, driver: str | None) -> Gpu:
+        uuid = ask("UUID", self.handle, vital=True)
+        model = ask("Name", self.handle)
+        pci = _sysfs_address(ask("PciInfo", self.handle))
+        memory = self._memory(self.handle)
+        # Some drivers answer for shared memory with figures that mean nothing.
+        unified = any(name in (model or "") for name in _UNIFIED_MODELS) or memory == 0
+        numa = self._host.numa(pci)
+        if numa is None:
+            numa = self._nearest_memory()
+        capability = ask("CudaComputeCapability", self.handle)
+        return Gpu(
+            index=self._position,
+            vendor="nvidia",
+            model=model,
+            uuid=uuid,
+            memory=self._host.available_memory() if unified else memory,
+            unified=unified,
+            pci=pci,
+            numa=numa,
+            cpus=self._host.cpus(numa),
+            # An idle card drops to a lower generation, but a narrow slot shows only in the current width.
+            pcie_generation=ask("MaxPcieLinkGeneration", self.handle) or None,
+            pcie_width=ask("CurrPcieLinkWidth", self.handle) or None,
+            pcie_max_width=ask("MaxPcieLinkWidth", self.handle) or None,
+            architecture=f"sm_{capability[0]}{capability[1]}" if capability else None,
+            driver=driver,
+        )
+
+    @staticmethod
+    def _memory(handle: Any) -> int | None:
+        """0 for a GPU with no memory of its own. What the driver reserves stays in, as cards are known by the total."""
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+        except pynvml.NVMLError as error:
+            return 0 if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED else None
+
+    def _nearest_memory(self) -> int | None:
+        words = ask("MemoryAffinity", self.handle, _AFFINITY_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE) or []
+        mask = sum(int(word) << 64 * position for position, word in enumerate(words))
+        return mask.bit_length() - 1 if mask.bit_count() == 1 else None
+
+    def _slices(self, card: Gpu) -> list[tuple[int | None, Gpu]]:
+        slices = []
+        for slot in range(ask("MaxMigDeviceCount", self.handle) or 0):
+            handle = ask("MigDeviceHandleByIndex", self.handle, slot)
+            if handle and (uuid := ask("UUID", handle)):
+                model, memory = ask("Name", handle) or card.model, self._memory(handle) or None
+                gpu = replace(card, uuid=uuid, model=model, memory=memory, unified=False, mig=True)
+                slices.append((ask("GpuInstanceId", handle), gpu))
+        return slices
+
+    def _nvlinks(self) -> Counter[str | None]:
+        ends: Counter[str | None] = Counter()
+        for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+            if ask("NvLinkState", self.handle, link):
+                is_switch = ask("NvLinkRemoteDeviceType", self.handle, link) == _SWITCH
+                # A virtual machine hides the switch, and leaves the far end's address blank.
+                ends[None if is_switch else _sysfs_address(ask("NvLinkRemotePciInfo", self.handle, link))] += 1
+        ends[None] = max(ends[None], self._field(_SWITCH_LINKS_FIELD) or 0)
+        return ends
+
+    def _field(self, number: int) -> int | None:
+        values = ask("FieldValues", self.handle, [number])
+        return int(values[0].value.uiVal) if values and values[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+
+    def _subscribe(self, events: Any) -> None:
+        if events and (ask("SupportedEventTypes", self.handle) or 0) & XID_EVENT:
+            try:
+                pynvml.nvmlDeviceRegisterEvents(self.handle, XID_EVENT, events)
+            except pynvml.NVMLError as error:
+                if error.value in _FATAL:
+                    raise
+
+    def probe(self, with_processes: bool) -> Reading:
+        if self.identity is None:
+            return Reading(self._fault)
+        started = time.monotonic()
+        try:
+            ask("PerformanceState", self.handle, vital=True)
+            recovery = self._field(_RECOVERY_FIELD)
+            rows = ask("RemappedRows", self.handle)
+            errors = ask(
+                "TotalEccErrors", self.handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+            )
+            processes = self._processes(sliced=self.identity.slices is not None) if with_processes else None
+        except pynvml.NVMLError as error:
+            return Reading(_fault(error))
+        fault = None
+        if recovery in _RECOVERIES:
+            fault = Fault("reset", f"the driver says that the GPU needs {_RECOVERIES[recovery]}")
+        elif rows and rows[3]:
+            fault = Fault("remap", "a bad row of the GPU's memory could not be replaced")
+        memory = self._host.available_memory() if self.identity.gpu.unified else None
+        return Reading(fault, errors, started if recovery == 0 else 0.0, processes, memory)
+
+    def _processes(self, sliced: bool) -> dict[int | None, set[int]]:
+        if sliced:
+            # Asking the whole card needs privilege, and asking a slice does not.
+            slots = range(ask("MaxMigDeviceCount", self.handle) or 0)
+            handles = filter(None, (ask("MigDeviceHandleByIndex", self.handle, slot) for slot in slots))
+            found: dict[int | None, set[int]] = {}
+            for handle in handles:
+                found.setdefault(ask("GpuInstanceId", handle), set()).update(self._computing(handle))
+            return found
+        return {None: self._computing(self.handle)}
+
+    def _computing(self, handle: Any) -> set[int]:
+        computing = _running("Compute", handle)
+        if not computing:
+            return set()
+        drawing = {process.pid for process in _running("Graphics", handle)}
+        return {
+            process.pid
+            for process in computing + _running("MPSCompute", handle)
+            if not (process.pid in drawing and (process.usedGpuMemory or 0) < MAX_DESKTOP_MEMORY)
+            and not read(self._host.root / f"proc/{process.pid}/comm").startswith(_BYSTANDERS)
+        }
+
+
+def _running(kind: str, handle: Any) -> list[Any]:
+    # On an old driver the name without a version raises an error that is not NVML's.
+    processes = ask(f"{kind}RunningProcesses_v3", handle)
+    if processes is None and hasattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2"):
+        processes = ask(f"{kind}RunningProcesses_v2", handle)  # Drivers before 510 have no later version.
+    return processes or []

@@ -1,0 +1,187 @@
+/* A stand-in for libnvidia-ml.so.1. Each answer is the file $FAKE_NVML/<device>/<name>, where a device is `driver`,
+ * a card (`0`) or a MIG slice (`0.3`). A missing file is NotSupported, `!15` is that error, and `hang` blocks until
+ * the file changes. A device's file `all` does the same to every call on it. */
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK, BAD_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9, TIMEOUT = 10 };
+enum { CARDS = 16, SLOTS = 8, TEXT = 96 };
+typedef unsigned long long u64;
+typedef struct { char name[16]; } Device;
+typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned id, scope; long long time, latency; int type, result; u64 value; } Field;
+typedef struct { Device *device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { int pipe; char registered[CARDS]; } EventSet;
+
+static char folder[1024];
+static Device devices[CARDS][SLOTS + 1], driver = {"driver"};
+
+#define TRY(call) do { int result = (call); if (result) return result; } while (0)
+
+static int file(Device *device, const char *name, char *text) {
+    char path[1200];
+    snprintf(path, sizeof path, "%s/%s/%s", folder, device->name, name);
+    for (;; usleep(5000)) {
+        FILE *stream = fopen(path, "r");
+        if (!stream) return NOT_SUPPORTED;
+        text[fread(text, 1, TEXT - 1, stream)] = 0;
+        fclose(stream);
+        if (strcmp(text, "hang")) return text[0] == '!' ? atoi(text + 1) : OK;
+    }
+}
+
+static int text_of(Device *device, const char *name, char *text) {
+    if (device != &driver && (device < devices[0] || device > &devices[CARDS - 1][SLOTS])) return BAD_ARGUMENT;
+    int result = file(device, "all", text);
+    return result && result != NOT_SUPPORTED ? result : file(device, name, text);
+}
+
+static int wide(Device *device, const char *name, u64 *value) {
+    char text[TEXT];
+    TRY(text_of(device, name, text));
+    *value = strtoull(text, NULL, 0);
+    return OK;
+}
+
+static int number(Device *device, const char *name, unsigned *value) {
+    u64 found;
+    TRY(wide(device, name, &found));
+    *value = found;
+    return OK;
+}
+
+static const char *nth(const char *name, unsigned n) {
+    static __thread char joined[64];
+    snprintf(joined, sizeof joined, "%s%u", name, n);
+    return joined;
+}
+
+static int string(Device *device, const char *name, char *out, unsigned size) {
+    char text[TEXT];
+    TRY(text_of(device, name, text));
+    return snprintf(out, size, "%s", text) < (int)size ? OK : TOO_SMALL;
+}
+
+static unsigned card_of(Device *device) { return (device - devices[0]) / (SLOTS + 1); }
+
+static int processes(Device *device, const char *name, unsigned *count, Process *out) {
+    char text[TEXT], *rest = text;
+    unsigned room = *count;
+    int used;
+    TRY(text_of(device, name, text));
+    Process process = {0};
+    for (*count = 0; sscanf(rest, "%u:%llu%n", &process.pid, &process.memory, &used) == 2; rest += used, ++*count)
+        if (*count < room) out[*count] = process;
+    return *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    unsigned count;
+    if (!getenv("FAKE_NVML")) return NO_DRIVER;
+    snprintf(folder, sizeof folder, "%s", getenv("FAKE_NVML"));
+    for (int card = 0; card < CARDS; card++)
+        for (int slot = 0; slot <= SLOTS; slot++)
+            sprintf(devices[card][slot].name, slot ? "%d.%d" : "%d", card, slot - 1);
+    return number(&driver, "count", &count);
+}
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int result) { return "a fake error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return string(&driver, "version", out, size); }
+int nvmlDeviceGetCount_v2(unsigned *count) { return number(&driver, "count", count); }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **out) {
+    char text[TEXT];
+    int result = text_of(devices[index], "handle", text);
+    *out = devices[index];
+    return result == NOT_SUPPORTED ? OK : result;
+}
+int nvmlDeviceGetMigDeviceHandleByIndex(Device *card, unsigned slot, Device **out) {
+    char text[TEXT];
+    *out = card + 1 + slot;
+    return text_of(*out, "uuid", text) ? NOT_FOUND : OK;
+}
+
+#define NUMBER(call, name) int nvmlDeviceGet##call(Device *d, unsigned *out) { return number(d, name, out); }
+NUMBER(MaxPcieLinkGeneration, "max_generation")
+NUMBER(CurrPcieLinkGeneration, "generation")
+NUMBER(MaxPcieLinkWidth, "max_width")
+NUMBER(CurrPcieLinkWidth, "width")
+NUMBER(NumaNodeId, "memory_numa")
+NUMBER(MaxMigDeviceCount, "slots")
+NUMBER(GpuInstanceId, "instance")
+NUMBER(PerformanceState, "state")
+
+#define PROCESSES(call, name) \
+    int nvmlDeviceGet##call(Device *d, unsigned *count, Process *out) { return processes(d, name, count, out); }
+PROCESSES(ComputeRunningProcesses_v3, "computing")
+PROCESSES(ComputeRunningProcesses_v2, "computing_v2")
+PROCESSES(GraphicsRunningProcesses_v3, "drawing")
+PROCESSES(MPSComputeRunningProcesses_v3, "mps")
+
+int nvmlDeviceGetUUID(Device *d, char *out, unsigned size) { return string(d, "uuid", out, size); }
+int nvmlDeviceGetName(Device *d, char *out, unsigned size) { return string(d, "name", out, size); }
+int nvmlDeviceGetPciInfo_v3(Device *d, Pci *out) { return string(d, "pci", out->bus_id, sizeof out->bus_id); }
+int nvmlDeviceGetMemoryInfo(Device *d, u64 *total) { return wide(d, "memory", total); }
+int nvmlDeviceGetMigMode(Device *d, unsigned *now, unsigned *pending) { return number(d, "mig", now); }
+int nvmlDeviceGetSupportedEventTypes(Device *d, u64 *types) { return wide(d, "event_types", types); }
+int nvmlDeviceGetNvLinkState(Device *d, unsigned link, unsigned *out) { return number(d, nth("link", link), out); }
+
+int nvmlDeviceGetCudaComputeCapability(Device *d, unsigned *major, unsigned *minor) {
+    TRY(number(d, "capability", major));
+    *minor = *major % 10, *major /= 10;
+    return OK;
+}
+int nvmlDeviceGetMemoryAffinity(Device *d, unsigned words, u64 *mask, unsigned scope) {
+    return words && !scope ? wide(d, "affinity", mask) : BAD_ARGUMENT;
+}
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device *d, unsigned link, unsigned *out) {
+    return number(d, nth("far_type", link), out);
+}
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *d, unsigned link, Pci *out) {
+    return string(d, nth("far_pci", link), out->bus_id, sizeof out->bus_id);
+}
+int nvmlDeviceGetTopologyCommonAncestor(Device *a, Device *b, unsigned *out) {
+    return number(a, nth("ancestor", card_of(b)), out);
+}
+int nvmlDeviceGetP2PStatus(Device *a, Device *b, unsigned capability, unsigned *out) {
+    return capability ? BAD_ARGUMENT : number(a, nth("p2p", card_of(b)), out);
+}
+int nvmlDeviceGetTotalEccErrors(Device *d, unsigned uncorrected, unsigned lifetime, u64 *out) {
+    return wide(d, lifetime ? "lifetime_ecc" : uncorrected ? "ecc" : "corrected_ecc", out);
+}
+int nvmlDeviceGetRemappedRows(Device *d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    TRY(number(d, "remap_pending", pending));
+    return number(d, "remap_failed", failed);
+}
+int nvmlDeviceGetFieldValues(Device *d, int count, Field *fields) {
+    for (int i = 0; i < count; i++) fields[i].result = wide(d, nth("field", fields[i].id), &fields[i].value);
+    return OK;
+}
+
+/* Events arrive through the pipe `events`, each as three numbers: card, Xid and MIG instance. */
+int nvmlEventSetCreate(EventSet **out) {
+    char path[1200];
+    snprintf(path, sizeof path, "%s/events", folder);
+    *out = calloc(1, sizeof **out);
+    (*out)->pipe = open(path, O_RDWR | O_CLOEXEC);
+    return OK;
+}
+int nvmlDeviceRegisterEvents(Device *d, u64 types, EventSet *set) {
+    u64 supported;
+    TRY(wide(d, "event_types", &supported));
+    if (types & ~supported) return NOT_SUPPORTED;
+    set->registered[card_of(d)] = (types & 8) != 0;
+    return OK;
+}
+int nvmlEventSetWait_v2(EventSet *set, Event *out, unsigned milliseconds) {
+    struct pollfd waiting = {set->pipe, POLLIN};
+    unsigned event[3];
+    if (poll(&waiting, 1, milliseconds) < 1 || read(set->pipe, event, sizeof event) < 1) return TIMEOUT;
+    *out = (Event){devices[event[0]], 8, event[1], event[2], event[2]};
+    return set->registered[event[0]] ? OK : TIMEOUT;
+}
