@@ -70,3 +70,9 @@ def test_a_package_adds_a_parser_and_its_bugs_cost_only_its_own_lines(tmp_path):
     assert "parser bad (extra:BadTrigger) cannot be used" in bad
     assert "ModuleNotFoundError" in gone
     assert "stream: its parser failed" in stream
+
+
+def test_a_terminal_that_has_only_ascii():
+    done = parse(stdin=LLAMA_TABLE, PYTHONIOENCODING="ascii")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "1012.4" in done.stdout

@@ -148,13 +148,15 @@ def test_finish_twice():
         (r"(\d+) ms|(\d+) msec", "7 ms", [7]),
         (r"(a|b) (?P<value>\d+)", "b 8", [8]),
         (r"(?P<seconds>\d+) s", "9 s", [9]),
+        (r"(\d)\Q ^ $", "6 ^ $", [6]),
         (r"(\d*)", "\n\n1\n", [1]),
         (r"(?:a+)+b(\d)", "a" * 50_000, []),
     ],
     ids=lambda item: str(item)[:30],
 )
 def test_patterns(pattern, text, expected):
-    assert values(read(text, {"x": MetricPattern(pattern=pattern)}), "x") == expected
+    for others in ({}, LOAD):
+        assert values(read(text, {"x": MetricPattern(pattern=pattern)} | others), "x") == expected
 
 
 def test_named_groups_are_labels():

@@ -70,6 +70,7 @@ def test_llama_override_with_bars_keeps_the_columns_in_place():
     [
         samples.LLAMA_HEADER,
         samples.LLAMA_CSV.splitlines()[0],
+        "main: error: failed to load model 'q.gguf'\n[\n",
         samples.NCCL_HEADER + "# Avg bus bandwidth    : 0\n",
         samples.GBENCH_HEADER,
         samples.GBENCH_HEADER + "BM_Gpu   ERROR OCCURRED: 'no device'\n",

@@ -48,8 +48,8 @@ class Declared:
             raise InputError(f"metrics.{name}.pattern needs a group around the number, as in 'took ([\\d.]+) ms'")
         if len(self._labels) > MAX_LABEL_GROUPS:
             raise InputError(f"metrics.{name}.pattern has more than {MAX_LABEL_GROUPS} named groups")
-        loose = _PIECE.sub(lambda piece: _LOOSE_ANCHORS.get(piece[0], piece[0]), spec.pattern)
-        self._finder = _compile(name, f"(?m){loose}", limited=False)
+        self.loose = f"(?m:{_PIECE.sub(_loosened, spec.pattern)})"
+        self._finder = _compile(name, self.loose, limited=False)
 
     def find(self, block: bytes) -> Iterator[int]:
         """An offset in each line of the block that may match."""
@@ -89,6 +89,13 @@ def declare(name: str, spec: MetricPattern) -> Declared:
     return Declared(name, spec)
 
 
+def find_declared(declared: tuple[Declared, ...], block: bytes) -> list[tuple[int, int]]:
+    """An offset in each line that may match, with the index of its pattern. Most blocks need one pass for all."""
+    if len(declared) > 1 and (any_of := _any_of(declared)) and not any_of.search(block):
+        return []
+    return [(offset, index) for index, each in enumerate(declared) for offset in each.find(block)]
+
+
 def check_patterns(patterns: Mapping[str, MetricPattern]) -> None:
     """Raise InputError for the first pattern that cannot be used."""
     if len(patterns) > MAX_PATTERNS:
@@ -101,6 +108,20 @@ def missing_metrics(patterns: Mapping[str, MetricPattern], metrics: Iterable[Met
     """The declared metrics that never appeared."""
     seen = {metric.name for metric in metrics}
     return [name for name in patterns if name not in seen]
+
+
+@functools.lru_cache(maxsize=64)
+def _any_of(declared: tuple[Declared, ...]) -> Any:
+    try:
+        return _compile("", "|".join(each.loose for each in declared), limited=False)
+    except InputError:
+        return None
+
+
+def _loosened(piece: re.Match[str]) -> str:
+    if piece[0].startswith(r"\Q") and not piece[0].endswith(r"\E"):
+        return rf"{piece[0]}\E"
+    return _LOOSE_ANCHORS.get(piece[0], piece[0])
 
 
 def _compile(name: str, pattern: str, *, limited: bool = True) -> Any:

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from benchfleet.metrics.lines import MAX_LINE_BYTES, LineBlocks, decode, without_prefix
 from benchfleet.metrics.parser import Parser
-from benchfleet.metrics.patterns import Declared, declare
+from benchfleet.metrics.patterns import Declared, declare, find_declared
 from benchfleet.metrics.reading import MAX_METRIC_BYTES, Collector, Reading
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import MetricPattern
@@ -62,12 +62,12 @@ class _Scan:
         self._parsers: dict[int, Parser] = {}
         self._followers: set[int] = set()
         self._errors: dict[int, int] = {}
-        self._declared: list[Declared] = []
+        self._declared: tuple[Declared, ...] = ()
         for problem in self._registry.problems:
             collector.warn(problem)
         for name, pattern in patterns.items():
             try:
-                self._declared.append(declare(name, pattern))
+                self._declared += (declare(name, pattern),)
             except InputError as error:
                 collector.warn(str(error))
 
@@ -89,8 +89,7 @@ class _Scan:
 
     def _triggered_lines(self, block: bytes) -> list[tuple[int, set[int]]]:
         hits = self._registry.find(block)
-        for index, declared in enumerate(self._declared, start=len(self._registry.parsers)):
-            hits += [(offset, index) for offset in declared.find(block)]
+        hits += [(at, len(self._registry.parsers) + index) for at, index in find_declared(self._declared, block)]
         lines: list[tuple[int, set[int]]] = []
         end = -1
         for offset, index in sorted(hits):

@@ -16,6 +16,7 @@ from benchfleet.metrics.values import number
 MAX_ROWS = 2000
 MAX_COLUMNS = 128
 
+_FIRST_COLUMNS = {"model_type": "model", "backends": "backend", "n_gpu_layers": "ngl", "n_threads": "threads"}
 _SETTINGS = {
     # JSON's field: the table's column, then the defaults of old and new versions.
     "n_cpu_moe": ("n_cpu_moe", "0"),
@@ -48,6 +49,7 @@ _TEST = re.compile(r"(?:pp ?\d++(?:\+tg ?\d++)?|tg ?\d++)(?: @ d\d++)?")
 # The plus-minus sign arrives in many encodings.
 _SPEED = re.compile(r"(-?(?:[\d.,]++|nan|inf))(?: ++\S{1,4} ++(\S++))?")
 _BUILD = re.compile(r"build: (\w++ \(\d++\))")
+_LOAD_FAILED = re.compile(r"(?:main|llama_bench): error: failed to (?:load model|create context with model) '")
 _JSON_START = re.compile(r'"build_commit": ?"')
 
 
@@ -56,8 +58,8 @@ class _Row(NamedTuple):
     speed: float
     stdev: float | None
     labels: dict[str, str]
-    if_varying: dict[str, str]
-    """These become labels only where the log has more than one value of them."""
+    if_varying: set[str]
+    """These labels are kept only where the log has more than one value of them."""
     file: str = ""
 
 
@@ -68,6 +70,7 @@ class LlamaBench(JsonParser):
         r"\| *(pp|tg) ?\d[ \d+tg@d]*\|",
         r"build: \w+ \(\d+\)",
         r'"build_commit": ?"',
+        r"error: failed to (load model|create context with model) '",
         r'build_commit"?,"?build_number',
         r':\d\dZ"?,"?\d+"?,"?\d+"?,"?\d+\.\d+"?,"?\d+\.\d+',
     )
@@ -77,6 +80,7 @@ class LlamaBench(JsonParser):
         self._columns: list[str] = []
         self._csv_columns: list[str] = []
         self._header = ""
+        self._load_failure = ""
         self._tables = 0
         self._empty_tables = 0
         self._awaits_row = False
@@ -94,6 +98,8 @@ class LlamaBench(JsonParser):
         elif line.startswith(("build_commit,", '"build_commit",')) and "avg_ts" in line:
             self._csv_columns = next(csv.reader([line]))[:MAX_COLUMNS]
             self._begin_table(line)
+        elif _LOAD_FAILED.match(line):
+            self._load_failure = clip(line)
         elif build := _BUILD.match(line):
             if self._columns:
                 self.describe("build", build[1])
@@ -127,11 +133,10 @@ class LlamaBench(JsonParser):
             labels = dict(zip(self._columns, map(clip, settings[-len(self._columns) :]), strict=True))
         else:
             labels = {"model": clip(settings[0])}
-        if_varying = {"backend": labels.pop("backend")} if "backend" in labels else {}
         labels.pop("params", None)
         size = labels.pop("size", "")
         name = clip(re.sub(r"(?<=pp|tg) ", "", cells[-2]))
-        self._keep(self._table_rows, _Row(name, value, number(speed[2] or ""), labels, if_varying, size))
+        self._keep(self._table_rows, _Row(name, value, number(speed[2] or ""), labels, {"backend"}, size))
 
     def closed(self, name: str, fields: JsonObject) -> None:
         row = {key: clip(str(int(value) if isinstance(value, bool) else value)) for key, value in fields.items()}
@@ -140,16 +145,15 @@ class LlamaBench(JsonParser):
             return
         counts = [f"{kind}{row[key]}" for kind, key in (("pp", "n_prompt"), ("tg", "n_gen")) if row[key] != "0"]
         test = "+".join(counts) + (f" @ d{row['n_depth']}" if row.get("n_depth", "0") != "0" else "")
-        labels = {"model": row.get("model_type", "")}
-        if_varying = {"backend": row.get("backends", "")}
-        on_cpu = _CPU_BACKEND.search(if_varying["backend"])
-        (if_varying if on_cpu else labels)["ngl"] = row.get("n_gpu_layers", "")
-        (labels if on_cpu else if_varying)["threads"] = row.get("n_threads", "")
+        labels = {column: row.get(key, "") for key, column in _FIRST_COLUMNS.items()}
+        if_varying = {"backend", "ngl" if _CPU_BACKEND.search(labels["backend"]) else "threads"}
         for key, (column, *defaults) in _SETTINGS.items():
             if key in row:
                 # By the time that llama-bench had `load_mode`, flash attention had become automatic by default.
                 turned_off = key == "flash_attn" and row[key] == "0" and "load_mode" in row
-                (if_varying if row[key] in defaults and not turned_off else labels)[column] = row[key]
+                labels[column] = row[key]
+                if row[key] in defaults and not turned_off:
+                    if_varying.add(column)
         self.describe("build", f"{row.get('build_commit')} ({row.get('build_number')})")
         self.describe("cpu", row.get("cpu_info"))
         self.describe("gpu", row.get("gpu_info"))
@@ -159,7 +163,7 @@ class LlamaBench(JsonParser):
     def _keep(self, rows: list[_Row], row: _Row) -> None:
         self._empty_tables -= self._awaits_row
         self._awaits_row = False
-        self.describe("backend", row.if_varying.get("backend"))
+        self.describe("backend", row.labels.get("backend"))
         if len(rows) < MAX_ROWS:
             rows.append(row)
         else:
@@ -175,16 +179,17 @@ class LlamaBench(JsonParser):
                 table_rows.append(row)
         self._report(table_rows, file_label="size")
         self._report(self._full_rows, file_label="file")
-        if self._tables and not self._table_rows and not self._full_rows:
-            self.fault("no_result", "no_rows", f"a table with no rows: {self._header}")
+        # After a failed load, JSON is a lone `[` and JSON lines is nothing, so only the error shows that the tool ran.
+        if (self._tables or self._load_failure) and not self._table_rows and not self._full_rows:
+            self.fault("no_result", "no_rows", self._load_failure or f"a table with no rows: {self._header}")
         elif self._empty_tables:
             self.warn(f"{self._empty_tables} of {self._tables} tables had no rows")
 
     def _report(self, rows: list[_Row], file_label: str) -> None:
-        values = Counter(key for key, _ in {item for row in rows for item in (row.labels | row.if_varying).items()})
+        values = Counter(key for key, _ in {item for row in rows for item in row.labels.items()})
         files = Counter(model for model, _ in {(row.labels["model"], row.file) for row in rows})
         for row in rows:
-            labels = row.labels | {key: text for key, text in row.if_varying.items() if values[key] > 1}
+            labels = {key: text for key, text in row.labels.items() if values[key] > 1 or key not in row.if_varying}
             if files[labels["model"]] > 1:
                 # Two models have the same description.
                 labels[file_label] = row.file
