@@ -10,7 +10,7 @@ import pytest
 from cryptography import x509
 
 from benchfleet.cli.main import main
-from benchfleet.deploy.fleet import Address, parse_address
+from benchfleet.deploy.network import Address, parse_address
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials, read_credentials

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -18,13 +19,12 @@ STOP_SECONDS = 10.0
 POLL_SECONDS = 0.01
 MAX_LOG_BYTES = 32 * 2**20
 KEPT_LOG_BYTES = 2**20
+_LAST_WORDS = re.compile(r"^(benchfleet(-agent)?: |.*\[FTL\] )")
 
 KEPT_VARIABLES = (
     *("HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_*", "TZ", "TMPDIR", "XDG_*"),
     *("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE", "DBUS_SESSION_BUS_ADDRESS"),
     *("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    # On a shared host these say which GPUs are this user's to use.
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
 )
 
 
@@ -100,7 +100,7 @@ class Daemon:
 
     def failure(self, what: str) -> UnreachableError:
         lines = [line for line in self.output().splitlines() if line.strip()]
-        fatal = [line for line in lines if "[FTL]" in line]
+        fatal = [line for line in lines if _LAST_WORDS.match(line)]
         cause = _sentence((fatal or lines)[-1]) if lines else "it logged nothing"
         return UnreachableError(f"the local {self.name} {what}: {cause[:500]}\nits log is {self.log}")
 
@@ -116,4 +116,4 @@ def _sentence(line: str) -> str:
     with contextlib.suppress(ValueError, AttributeError):
         fields = json.loads(line).items()
         return ": ".join(str(value) for key, value in fields if key not in ("level", "timestamp"))
-    return line.rpartition("[FTL] ")[2].removeprefix("benchfleet: ").removeprefix("benchfleet-agent: ")
+    return _LAST_WORDS.sub("", line, count=1)

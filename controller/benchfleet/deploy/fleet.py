@@ -1,63 +1,17 @@
 """What a secured fleet consists of: its servers, its users and its certificates."""
 
-import contextlib
-import ipaddress
-import re
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from benchfleet.deploy.certificates import KeyPair, new_authority, new_server_certificate
 from benchfleet.deploy.nats_binary import Version
+from benchfleet.deploy.network import ROUTE_PORT_OFFSET, Address
 from benchfleet.deploy.roles import User, new_user, staff
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.errors import InputError
 
-DEFAULT_PORT = 4222
-ROUTE_PORT_OFFSET = 2000
-"""Servers reach each other this far above their client port, which gives the usual 6222."""
 MAX_NODES = 10_000
-
-
-class Address(Struct, frozen=True):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def route(self) -> "Address":
-        return Address(self.host, self.port + ROUTE_PORT_OFFSET)
-
-    @property
-    def listen(self) -> "Address":
-        """Every interface: a host's own name often resolves to loopback there, and its address may be behind NAT."""
-        return self if is_loopback(self.host) else Address("0.0.0.0", self.port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def parse_address(text: str) -> Address:
-    bare = text.strip().lower().removeprefix("tls://").removeprefix("nats://").removesuffix("/")
-    with contextlib.suppress(ValueError):
-        bare = f"[{ipaddress.IPv6Address(bare)}]"
-    with contextlib.suppress(ValueError):
-        url = urlsplit(f"//{bare}")
-        host, port = url.hostname or "", DEFAULT_PORT if url.port is None else url.port
-        if re.fullmatch(r"[\d.]+|.*:.*", host):
-            valid = not ipaddress.ip_address(host).is_unspecified and "%" not in host
-        else:
-            valid = len(host) <= 253 and bool(re.fullmatch(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}", host))
-        if valid and url.netloc == bare and "@" not in bare and port:
-            return Address(host, port)
-    raise InputError(f"{text!r} is no address that nodes can reach; write it like head.example.org or 10.0.0.5:4222")
 
 
 class Fleet(Struct, kw_only=True):

@@ -53,7 +53,8 @@ class LocalCluster:
         """
         with self._lock():
             earlier = read_plan(self._plan_file)
-            plan = (earlier or Plan.new()).changed(simulate, slots, reset=reset)
+            base = earlier or Plan.new()
+            plan = base.changed(simulate, slots, reset=reset)
             was_running = any(part.pid() for part in self._parts())
             if was_running and plan != earlier:
                 if running := self.running_jobs():
@@ -71,10 +72,10 @@ class LocalCluster:
                 self._start(plan)
             except (BenchfleetError, KeyboardInterrupt):
                 if not was_running:
-                    # Half a cluster would take jobs and never run them, and a bad shape must not be remembered.
+                    # Half a cluster would take jobs and never run them, and bad settings must not be remembered.
                     self._stop_parts()
                     if failed := read_plan(self._plan_file):
-                        self._save(failed.changed(*(earlier or Plan.new()).shape, reset=True))
+                        self._save(msgspec.structs.replace(base, port=failed.port))
                 raise
             return True
 
@@ -144,7 +145,9 @@ class LocalCluster:
             raise BenchfleetError(f"the cluster is down, but jobs on {node} may still run: {cause}") from error
 
     def _flags(self, plan: Plan, user: str, state: Path) -> list[str]:
-        return [f"--server={plan.url}", f"--creds={self.credentials(user)}", f"--state-dir={state}"]
+        flags = [f"--server={plan.url}", f"--creds={self.credentials(user)}", f"--state-dir={state}"]
+        settings = self.home / f"{user.partition('.')[0]}.toml"
+        return [*flags, f"--config={settings}"] if settings.exists() else flags
 
     def _agent(self, node: str) -> Daemon:
         return Daemon(self.home, f"agent.{node}")

@@ -31,10 +31,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return f"nats://127.0.0.1:{self.port}"
 
     @property
-    def shape(self) -> tuple[tuple[str, ...], int | None]:
-        return self.simulate, self.slots
-
-    @property
     def hosts(self) -> dict[str, str | None]:
         """Each node's name, and what it simulates."""
         if len(self.simulate) > 1:
@@ -44,15 +40,25 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def changed(self, simulate: Sequence[str], slots: int | None, *, reset: bool) -> "Plan":
         if len(simulate) > MAX_SIMULATED_HOSTS:
             raise InputError(f"the local cluster simulates at most {MAX_SIMULATED_HOSTS} hosts")
-        if not all(shape.strip() for shape in simulate):
-            raise InputError("--simulate is empty; give it a preset or a file")
         if slots is not None and slots < 1:
             raise InputError("--slots must be 1 or more")
-        # The agents run in another folder than this command.
-        shapes = tuple(os.path.abspath(shape) if os.path.isfile(shape) else shape for shape in simulate)
+        shapes = tuple(map(_checked_shape, simulate))
         if not reset:
             shapes, slots = shapes or self.simulate, slots or self.slots
         return msgspec.structs.replace(self, simulate=shapes, slots=slots)
+
+
+def _checked_shape(shape: str) -> str:
+    """As an agent can find it, which runs in another folder than this command, and perhaps much later."""
+    from benchfleet_proto.shapes import PRESETS, load_shape
+
+    load_shape(shape)
+    path = os.path.expanduser(shape)
+    if shape in PRESETS or not os.path.exists(path):
+        return shape
+    if not os.path.isfile(path):
+        raise InputError(f"{shape} can be read only once, and is needed at each start; save it as a file")
+    return os.path.realpath(path)
 
 
 def read_plan(path: Path) -> Plan | None:

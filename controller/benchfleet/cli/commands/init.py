@@ -8,10 +8,11 @@ from pathlib import Path
 
 from benchfleet.cli.output import print_json, printable, say
 from benchfleet.deploy import nats_binary
-from benchfleet.deploy.fleet import Fleet, parse_address
+from benchfleet.deploy.fleet import Fleet
 from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet.deploy.local import default_home
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, NatsServer, dotted
+from benchfleet.deploy.network import parse_address
 from benchfleet_proto.errors import InputError, UnreachableError
 
 EXAMPLES = [
@@ -122,8 +123,9 @@ def _first_steps(folder: FleetFolder, fleet: Fleet, installed: NatsServer | None
         lines.append(f"copy {folder.nats} to the same path on each server")
     for server, config in zip(fleet.servers, folder.configs(fleet), strict=True):
         lines += [f"on {server.host}:", _command(binary, "-c", config)]
+    state = ["--state-dir", "controller"]
     replicas = ["--replicas", "3"] if several else []
-    lines.append(_command("benchfleet", "controller", "--creds", folder.credentials("controller"), *replicas))
+    lines.append(_command("benchfleet", "controller", "--creds", folder.credentials("controller"), *state, *replicas))
     lines += _node_steps(folder, fleet.nodes) or [
         "add a node:",
         _command("benchfleet", "init", folder.path, "--node", "NAME"),
@@ -150,7 +152,10 @@ def _node_steps(folder: FleetFolder, nodes: list[str]) -> list[str]:
         return []
     path = folder.node_credentials(nodes[0])
     others = ", and likewise for the others" if len(nodes) > 1 else ""
-    return [f"copy {path} to {nodes[0]}{others}, and there:", _command("benchfleet-agent", "--creds", path.name)]
+    return [
+        f"copy {path} to {nodes[0]}{others}, and there:",
+        _command("benchfleet-agent", "--creds", path.name, "--state-dir", "agent"),
+    ]
 
 
 def _command(*words: str | Path) -> str:

@@ -9,7 +9,7 @@ from benchfleet.deploy.local import LocalCluster
 EXAMPLES = [
     "benchfleet up",
     "benchfleet up --slots 4",
-    "benchfleet up --simulate host-a.topo --simulate host-b.topo",
+    "benchfleet up --simulate nvswitch-8 --simulate pcie-8",
     "benchfleet up --reset",
 ]
 

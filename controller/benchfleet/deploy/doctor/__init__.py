@@ -1,0 +1,1 @@
+"""The checks of `benchfleet doctor`. They only look, and never start or change anything."""

@@ -1,0 +1,92 @@
+"""Checks of a running cluster, from the outside in. Each layer is tried only if the one before it works."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import benchfleet
+from benchfleet.deploy.doctor.broker import check_credentials_file, check_sync, greet
+from benchfleet.deploy.doctor.finding import Finding
+from benchfleet.deploy.doctor.nodes import check_fleet
+from benchfleet_proto import subjects
+from benchfleet_proto.connection import BUS_ERRORS, Connection, server_urls
+from benchfleet_proto.credentials import Credentials, read_credentials
+from benchfleet_proto.errors import UnreachableError
+
+ANSWER_SECONDS = 6
+STREAM_SECONDS = 2
+
+
+class ClusterCheck:
+    def __init__(self, servers: str, creds: Path | None, nats_config: Path | None, *, local: bool) -> None:
+        self.reached = False
+        """Every layer that these credentials can see has answered."""
+        self._servers, self._creds, self._nats_config, self._local = servers, creds, nats_config, local
+        self._credentials = read_credentials(creds) if creds else Credentials()
+
+    async def run(self) -> AsyncIterator[Finding]:
+        if self._creds:
+            yield check_credentials_file(self._creds)
+        urls = server_urls(self._servers)
+        answers = await asyncio.gather(*(asyncio.to_thread(greet, url, self._credentials) for url in urls))
+        for _, findings in answers:
+            for finding in findings:
+                yield finding
+        greetings = [greeting for greeting, _ in answers if greeting]
+        if not greetings:
+            return
+        yield check_sync(greetings, self._nats_config)
+
+        connection = Connection(self._servers, self._credentials, name="doctor", inbox_prefix=subjects.OPERATOR_INBOX)
+        try:
+            await connection.open()
+        except UnreachableError as error:
+            yield _failure("login", error)
+            return
+        try:
+            yield Finding(
+                "login", "ok", f"accepted as {self._credentials.user}" if self._credentials.user else "accepted"
+            )
+            if self._credentials.node or self._credentials.user in ("subscriber", "controller"):
+                self.reached = True
+                yield Finding("controller", "ok", "not asked; that takes the operator's credentials")
+                return
+            if any(greeting.cluster for greeting in greetings):
+                yield await _check_replicas(connection)
+        finally:
+            await connection.close()
+        for finding in await self._ask_controller():
+            yield finding
+
+    async def _ask_controller(self) -> list[Finding]:
+        creds = str(self._creds) if self._creds else None
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS), benchfleet.AsyncClient(self._servers, creds) as client:
+                status, nodes = await client.status(), await client.nodes()
+        except (TimeoutError, UnreachableError) as error:
+            start = "run `benchfleet up`" if self._local else "start `benchfleet controller`, and look in its log"
+            problem = str(error).partition("; ")[0] or f"no answer within {ANSWER_SECONDS} s"
+            return [Finding("controller", "fail", problem, start)]
+        self.reached = True
+        return list(check_fleet(status, nodes, local=self._local))
+
+
+async def _check_replicas(connection: Connection) -> Finding:
+    try:
+        stream = await connection.nats.jetstream(timeout=STREAM_SECONDS).stream_info(subjects.RESULTS_STREAM)
+    except BUS_ERRORS:
+        fix = "check that the controller has started, and that two of the three servers run"
+        return Finding("replicas", "warn", "the results stream does not answer", fix)
+    if (stream.config.num_replicas or 1) < 3:
+        fix = "run the controller with --replicas 3"
+        return Finding("replicas", "warn", "results are stored on one server of the cluster", fix)
+    followers = (stream.cluster.replicas if stream.cluster else None) or []
+    if behind := [str(peer.name) for peer in followers if peer.offline or not peer.current]:
+        fix = "check that it runs, and that the other servers reach its route port"
+        return Finding("replicas", "warn", f"the copy on {', '.join(behind)} is not current", fix)
+    return Finding("replicas", "ok", f"results are stored on {stream.config.num_replicas} servers")
+
+
+def _failure(check: str, error: Exception) -> Finding:
+    problem, _, fix = str(error).rpartition("; ")
+    return Finding(check, "fail", problem, fix)

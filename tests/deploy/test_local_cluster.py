@@ -1,0 +1,191 @@
+"""The local cluster, with its real processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import benchfleet
+from benchfleet.cli.main import main
+from benchfleet.deploy import detach, nats_binary
+from benchfleet.deploy.daemon import Daemon
+from benchfleet.deploy.local import LocalCluster, default_home
+from benchfleet.deploy.private_files import locked
+from benchfleet_proto.credentials import read_credentials
+from benchfleet_proto.errors import InputError, UnreachableError
+from tests.support.broker import nats_server_path
+from tests.support.fleet import new_nats_server_path
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(nats_server_path()), prepend=":")
+    cluster = LocalCluster()
+    yield cluster
+    cluster.down()
+
+
+def running(cluster):
+    pids = {path.stem: Daemon(cluster.home, path.stem).pid() for path in cluster.home.glob("run/*.pid")}
+    return {name: pid for name, pid in pids.items() if pid}
+
+
+def kill(cluster, name):
+    os.kill(running(cluster)[name], signal.SIGKILL)
+    until(lambda: name not in running(cluster))
+
+
+def client_of(cluster):
+    return benchfleet.Client(*map(str, cluster.endpoint()))
+
+
+def test_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    monkeypatch.setenv("BENCHFLEET_HOME", "~/bf")
+    assert default_home() == Path("/home/ann/bf")
+    monkeypatch.setenv("BENCHFLEET_HOME", "")
+    monkeypatch.setenv("XDG_STATE_HOME", "/state")
+    assert default_home() == Path("/state/benchfleet")
+    monkeypatch.setenv("XDG_STATE_HOME", "relative")
+    assert default_home() == Path("/home/ann/.local/state/benchfleet")
+
+
+def test_two_at_once_start_one_private_cluster(cluster, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [sys.executable, "-m", "benchfleet", "up", "--json"]
+    starters = [subprocess.Popen(command, stdout=subprocess.PIPE, umask=0o022) for _ in range(2)]
+    first, second = (json.loads(starter.communicate()[0]) for starter in starters)
+    assert sorted([first["started"], second["started"]]) == [False, True]
+    assert first["server"] == second["server"] == cluster.endpoint()[0]
+    assert len(running(cluster)) == 3
+
+    secrets = list((cluster.home / "credentials").iterdir())
+    private = [cluster.home, *cluster.home.iterdir(), *secrets, cluster.home / "nats/nats.conf"]
+    assert [path for path in private if path.stat().st_mode & 0o077] == []
+    visible = "".join(
+        Path(f"/proc/{pid}/{part}").read_text() for pid in running(cluster).values() for part in ("cmdline", "environ")
+    )
+    assert [path for path in secrets if read_credentials(path).password in visible] == []
+    assert "OMP_NUM_THREADS" not in visible
+    # Another loopback address is refused only if the server is bound to 127.0.0.1 alone.
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.2", cluster.plan().port))
+    assert main(["nodes", "--server", first["server"]]) == 3
+
+    with client_of(cluster) as client:
+        assert client.status().nodes_heard == first["nodes"]
+    assert main(["doctor"]) == 0
+
+
+def test_down_ends_a_running_job_which_runs_again_after_up(cluster, tmp_path, capsys):
+    ledger = tmp_path / "ledger"
+    assert cluster.up()
+    endpoint, parts = cluster.endpoint(), running(cluster)
+    with client_of(cluster) as client:
+        client.submit(["true"])
+        (finished,) = client.wait("1")
+        client.submit(["sh", "-c", 'echo $$ >> "$0"; [ "$BENCHFLEET_ATTEMPT" != 1 ] || exec sleep 300', str(ledger)])
+    job = int(until(lambda: ledger.exists() and ledger.read_text()))
+
+    assert main(["down"]) == 0
+    assert "1 running job had to be stopped" in capsys.readouterr().out
+    assert [pid for pid in (job, *parts.values()) if detach.identity(pid)] == []
+    assert cluster.endpoint() is None
+
+    assert cluster.up()
+    assert cluster.endpoint() == endpoint
+    with client_of(cluster) as client:
+        assert client.wait("1") == [finished]
+        (record,) = client.wait("2")
+    assert record.state == "succeeded"
+    assert [attempt.diagnosis and attempt.diagnosis.category for attempt in record.attempts] == ["node_lost", None]
+
+
+def test_only_what_is_missing_is_started_and_a_taken_port_is_given_up(cluster):
+    cluster.up()
+    before, port = running(cluster), cluster.plan().port
+    kill(cluster, "nats-server")
+    assert cluster.endpoint() is None
+    assert cluster.up()
+    assert [name for name, pid in running(cluster).items() if pid != before[name]] == ["nats-server"]
+    assert not cluster.up()
+
+    kill(cluster, "nats-server")
+    with socket.create_server(("127.0.0.1", port)):
+        assert cluster.up()
+    assert cluster.plan().port != port
+    with client_of(cluster) as client:
+        assert client.status().nodes_heard == [cluster.plan().node]
+
+
+def test_simulated_hosts_are_remembered_and_not_changed_under_a_job(cluster):
+    assert cluster.up(["nvswitch-8", "pcie-4"], slots=2)
+    cluster.down()
+    cluster.up()
+    with client_of(cluster) as client:
+        shapes = [(node.name, len(node.gpus), node.slots, node.simulated) for node in client.nodes()]
+        assert shapes == [("sim1", 8, 2, True), ("sim2", 4, 2, True)]
+        client.submit(["sleep", "300"])
+    until(cluster.running_jobs)
+    before = running(cluster)
+    with pytest.raises(InputError, match="runs 1 job"):
+        cluster.up(reset=True)
+    assert running(cluster) == before
+
+
+def test_a_part_that_fails_is_quoted_and_nothing_stays_behind(cluster):
+    cluster.home.mkdir()
+    (cluster.home / "agent.toml").write_text("slotz = 2")
+    with pytest.raises(UnreachableError, match=r"the local agent\S+ did not start: .*unknown setting 'slotz'"):
+        cluster.up(["single"])
+    assert running(cluster) == {}
+    assert cluster.plan().simulate == ()
+
+
+def test_a_new_server_syncs_each_write(cluster, capsys):
+    (cluster.home / "bin").mkdir(parents=True)
+    (cluster.home / "bin/nats-server").symlink_to(os.path.abspath(new_nats_server_path()))
+    cluster.up()
+    assert main(["doctor", "--json"]) == 0
+    findings = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [finding["status"] for finding in findings if finding["check"] == "sync"] == ["ok"]
+
+
+def test_a_store_that_is_in_use_elsewhere_is_not_opened(cluster):
+    (cluster.home / "nats").mkdir(parents=True)
+    with locked(cluster.home / "nats/store.lock"), pytest.raises(InputError, match="runs on another host"):
+        cluster.up()
+    assert running(cluster) == {}
+
+
+def test_without_nats_server_the_error_names_the_command(cluster, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "/nonexistent")
+    monkeypatch.setattr(nats_binary, "SYSTEM_FOLDERS", ())
+    assert main(["up"]) == 3
+    assert "benchfleet install-nats" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--simulate", "nvswitch8x"], ["--slots", "0"], ["--simulate=single"] * 33])
+def test_bad_flags_start_nothing(cluster, flags):
+    assert main(["up", *flags]) == 2
+    assert running(cluster) == {}
+
+
+def test_a_home_that_cannot_be_made(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("BENCHFLEET_HOME", str(tmp_path / "file/home"))
+    assert main(["up"]) == 3
+    assert "BENCHFLEET_HOME" in capsys.readouterr().err
+
+
+def test_down_and_doctor_create_nothing(cluster, capsys):
+    assert main(["down"]) == 0
+    main(["doctor"])
+    assert capsys.readouterr().out.count("the local cluster is not running") == 2
+    assert not cluster.home.exists()
