@@ -20,7 +20,7 @@ _WORD = re.compile(
     r"|(?P<link>(?:XGMI|PCIE|NV\d{1,2}?(?=0-)|NV\d{1,2}|SYS|SOC|NODE|PHB|PXB|PIX|C2C|X)"
     r"(?=NV\d|SYS|SOC|NODE|PHB|PXB|PIX|X|N/A|[^A-Z_]|$))"
     r"|(?P<value>N/A|\d{1,6}(?:[-,] ?\d{1,6})*(?![\w:./]))"
-    r"|(?P<other>[^\s]{1,80}?(?=GPU\d|\s|$))"
+    r"|(?P<other>\S+?(?=GPU\d|\s|$))"
 )
 _ROCM_TITLE = re.compile(r"=\s{0,9}((?:WEIGHT|HOPS|LINK\sTYPE)\sBETWEEN\sTWO\sGPUS|NUMA\sNODES)\s{0,9}=")
 _ROCM_NUMA = re.compile(r"GPU\[(\d{1,4})\]\s*:\s*\(TOPOLOGY\)\sNUMA\sNODE:\s*(\d{1,4})")
