@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -22,7 +22,18 @@ from benchfleet_agent.outcomes import make_exit
 from benchfleet_agent.planning import Planner, free_port
 from benchfleet_agent.shipping import Shipper
 from benchfleet_agent.state import StateFolder
-from benchfleet_proto.messages import Assign, CheckHealth, Describe, Exit, Forget, Kill, Offer, Resend, StopReason
+from benchfleet_proto.messages import (
+    Assign,
+    CheckHealth,
+    Describe,
+    Exit,
+    Forget,
+    HostEvidence,
+    Kill,
+    Offer,
+    Resend,
+    StopReason,
+)
 
 MAX_FORGOTTEN = 10_000
 MAX_ANCESTORS = 64
@@ -116,7 +127,7 @@ class Attempts:
             self._outbox.report(Offer(attempt.record.assignment))
         elif isinstance(order, CheckHealth) and attempt.exit and not attempt.checking_health:
             attempt.checking_health = True
-            self._tasks.create_task(self._check_health(attempt, attempt.exit))
+            self._tasks.create_task(self._add_health(attempt, attempt.exit, self._health.check()))
 
     def report(self, attempt: Attempt) -> None:
         if attempt.exit and attempt.reportable and attempt.token in self.held:
@@ -199,8 +210,8 @@ class Attempts:
         if os.access(scratch := self._state.scratch(attempt.token), os.F_OK):
             self._tasks.create_task(asyncio.to_thread(stored.remove_tree, scratch))
 
-    async def _check_health(self, attempt: Attempt, before: Exit) -> None:
-        evidence = await self._health.check()
+    async def _add_health(self, attempt: Attempt, before: Exit, check: Awaitable[list[HostEvidence]]) -> None:
+        evidence = await check
         attempt.exit = msgspec.structs.replace(before, evidence=before.evidence + evidence, health_unchecked=False)
         self.report(attempt)
 

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import pwd
 import socket
+import stat
 from collections.abc import Sequence
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -98,6 +99,9 @@ def check_config(args: argparse.Namespace) -> Config:
         raise InputError(f"--max-log-size is {args.max_log_size} bytes; give at least 4KiB, with its unit")
     if args.recover and not args.health:
         raise InputError("--recover runs only when --health fails; give --health too")
+    job_user = _job_user(args.job_user) if args.job_user else None
+    if job_user and args.creds:
+        _check_hidden(_absolute(args.creds), job_user)
     return Config(
         server=server,
         credentials=credentials,
@@ -110,7 +114,7 @@ def check_config(args: argparse.Namespace) -> Config:
         start_drained=args.start_drained,
         health=args.health,
         recover=args.recover,
-        job_user=_job_user(args.job_user) if args.job_user else None,
+        job_user=job_user,
         secrets_dir=_absolute(args.secrets_dir or f"{args.state_dir}/secrets"),
         max_log_bytes=args.max_log_size,
     )
@@ -169,3 +173,10 @@ def _job_user(name: str) -> pwd.struct_passwd | None:
     if os.geteuid() != 0:
         raise InputError(f"only root can run jobs as {name!r}; run the agent as root, or leave --job-user out")
     return user
+
+
+def _check_hidden(path: str, user: pwd.struct_passwd) -> None:
+    file = os.stat(path)
+    by_group = file.st_mode & stat.S_IRGRP and file.st_gid in os.getgrouplist(user.pw_name, user.pw_gid)
+    if file.st_uid == user.pw_uid or by_group or file.st_mode & stat.S_IROTH:
+        raise InputError(f"jobs, as {user.pw_name}, could read the credentials; give {path} to root, with mode 600")

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
@@ -41,6 +41,7 @@ class Health:
         self._sick_file = sick_file
         self._on_change = on_change
         self._one_at_a_time = asyncio.Lock()
+        self._checks = 0
         self._checked_at = 0.0
         self._fell_sick = asyncio.Event()
         if command and sick_file.exists():
@@ -52,15 +53,20 @@ class Health:
         advice = "The host is at fault. It takes no jobs until its health command passes."
         return [HostEvidence(category="gpu_hardware", rule="host.health", text=self.problem, advice=advice)]
 
-    async def check(self) -> list[HostEvidence]:
-        """Attempts that fail together share one run of the command."""
-        asked_at = time.monotonic()
+    def check(self) -> Awaitable[list[HostEvidence]]:
+        """Attempts that fail together share one run of the command. New ones are held back from this call on."""
+        self._checks += 1
+        self.decided.clear()
+        return self._check(time.monotonic())
+
+    async def _check(self, asked_at: float) -> list[HostEvidence]:
         async with self._one_at_a_time:
             if not self.problem and self._checked_at < asked_at:
                 self._checked_at = time.monotonic()
-                self.decided.clear()
                 self._set_problem(await self._run("health", self.command, HEALTH_SECONDS))
-            self.decided.set()
+            self._checks -= 1
+            if not self._checks:
+                self.decided.set()
             return self.evidence()
 
     async def mend(self) -> None:

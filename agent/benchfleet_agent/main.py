@@ -48,3 +48,7 @@ def _run(argv: Sequence[str] | None) -> None:
         loop.run_until_complete(serve(config, StateFolder(args.state_dir)))
     elif os.path.isdir(args.state_dir):
         loop.run_until_complete(stop_jobs(StateFolder(args.state_dir), "the node's jobs were stopped with its agent"))
+
+
+if __name__ == "__main__":
+    main()

@@ -40,6 +40,7 @@ class StateFolder(Layout):
             for folder, mode in ((self.attempts, 0o700), (self.keepers, 0o700), (self.scratches, 0o711)):
                 os.makedirs(folder, exist_ok=True)
                 os.chmod(folder, mode)
+            os.makedirs(f"{root}/secrets", 0o700, exist_ok=True)
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             self.incarnation = f"{self._identity()}-{boot}"
             self._memory_file = os.open(f"{root}/memory", os.O_RDWR | os.O_CREAT, 0o600)

@@ -14,7 +14,7 @@ from benchfleet_proto.messages import Assign, Exit, Heartbeat, LogChunk, Offer, 
 from benchfleet_proto.spec import JobSpec, Origin, Step
 from tests.support.waiting import eventually
 
-AGENT = [sys.executable, "-m", "benchfleet_agent"]
+AGENT = [sys.executable, "-m", "benchfleet_agent.main"]
 
 
 def assignment(command=None, *, steps=None, spec=None, **fields):

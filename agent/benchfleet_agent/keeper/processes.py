@@ -30,7 +30,10 @@ _VARIABLE = re.compile(rb"(?:^|\0)%s=(\d{1,20})\0" % MARK_VARIABLE.encode())
 KILL_SCRIPT = r"""
 marks=$(echo "$*" | tr ' ' '|')
 send() {
-  pids=$(grep -Els "$marks" /proc/[0-9]*/limits /proc/[0-9]*/environ | cut -d/ -f3 | sort -u)
+  pids=
+  for pid in $(grep -Els "$marks" /proc/[0-9]*/limits /proc/[0-9]*/environ | cut -d/ -f3 | sort -u); do
+    grep -qs '^State:.[^ZX]' /proc/$pid/status && pids="$pids $pid"
+  done
   [ -n "$pids" ] || exit 0
   kill -"$1" $pids 2>/dev/null
 }

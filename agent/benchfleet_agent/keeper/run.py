@@ -233,7 +233,9 @@ class Run:
         name = step.plan["name"]
         if not step.running:
             step.settle()
-            if not step.plan["may_fail"] and self._failure is None:
+            if self._current and self._current is not step and self._current.plan["always"]:
+                step.state = "stopped"  # Cleaning up may well mean shutting the server down.
+            elif not step.plan["may_fail"] and self._failure is None:
                 self._interrupt(step, None, f"the background step {name} ended with exit code {step.exit_code}")
         elif now >= step.deadline:
             step.state = "stopped"
@@ -269,6 +271,8 @@ class Run:
     def _note_output(self) -> None:
         self._last_output = monotonic()
         self._listener.note_output(self)
+        if self._quiet_order and self._quiet_order[0] == sum(self.lengths()):
+            self._wake()
 
     def _note_disk_error(self, error: OSError) -> None:
         self._findings["disk_error"] = error.strerror or str(error)

@@ -1,3 +1,0 @@
-from benchfleet_agent.main import main
-
-main()
