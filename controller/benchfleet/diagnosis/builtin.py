@@ -1,0 +1,114 @@
+"""The rules that ship with benchfleet, and the fast search for the lines that they match."""
+
+import threading
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import hyperscan
+import msgspec
+
+from benchfleet.diagnosis.literals import required_words
+from benchfleet.diagnosis.patterns import Patterns
+from benchfleet.diagnosis.rule import Rule, RuleEntry, make_rule
+from benchfleet.diagnosis.xids import xid_entries
+
+# Where rules of one strength match one line, the narrower category is meant: "cannot extend /dev/shm/x: No space
+# left on device" is not a full disk, and "watchdog thread terminated: illegal memory access" is not a timeout.
+_NARROWEST_FIRST = (
+    *("buffer_limit", "gpu_hardware", "shm", "port_in_use", "disk_full", "gpu_hang", "kernel_fault", "peer_access"),
+    *("driver", "unsupported", "gpu_oom", "host_oom", "wrong_result", "timeout", "node_lost", "user_error"),
+    *("download", "model_load", "collective_timeout", "network", "crash", "unknown"),
+)
+
+
+class Excuse(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Lines that look like failures and are not."""
+
+    id: str
+    pattern: list[str]
+    example: str
+    categories: list[str] = []
+    """Empty for all."""
+
+
+class Builtin:
+    def __init__(self) -> None:
+        folder = resources.files(__package__)
+        entries = xid_entries()
+        for file in sorted((folder / "rules").iterdir(), key=lambda file: file.name):
+            if file.name.endswith(".toml"):
+                entries += msgspec.convert(tomllib.loads(file.read_text("utf-8"))["rules"], list[RuleEntry])
+        self.rules = sorted(
+            (make_rule(entry, custom=False) for entry in entries),
+            key=lambda rule: (rule.strength, _NARROWEST_FIRST.index(rule.category)),
+        )
+        self.excuses = msgspec.convert(_data("harmless.toml")["harmless"], list[Excuse])
+        excused = [(excuse.categories, Patterns(excuse.pattern)) for excuse in self.excuses]
+        self._excused = {
+            category: [patterns for categories, patterns in excused if not categories or category in categories]
+            for category in _NARROWEST_FIRST
+        }
+        self.advice: dict[str, str] = _data("advice.toml")
+        progress = _data("progress.toml")
+        self.work, self.not_work = Patterns(progress["work"]), Patterns(progress["not_work"])
+        self.handled, self.finished = Patterns(progress["handled"]), Patterns(progress["finished"])
+        self.any_progress = Patterns([*progress["work"], *progress["handled"], *progress["finished"]])
+        self._compile_words()
+
+    def _compile_words(self) -> None:
+        users: dict[str, set[int]] = {}
+        for position, rule in enumerate(self.rules):
+            for expression in rule.patterns.expressions:
+                for word in required_words(expression):
+                    users.setdefault(word, set()).add(position)
+        self._rules_of_word = list(users.values())
+        self._database = hyperscan.Database()
+        self._database.compile(
+            [word.encode() for word in users], list(range(len(users))), flags=hyperscan.HS_FLAG_CASELESS, literal=True
+        )
+        self._scratch_in_use = threading.Lock()
+
+    def search(self, lines: bytes) -> Iterator[tuple[int, int, Rule]]:
+        """The start, the end and the rule of each line that matches one. Every line ends with a line feed."""
+        known: dict[bytes, Rule | None] = {}
+        for start, end, words in self._candidates(lines):
+            line = lines[start:end]
+            if line not in known:
+                known[line] = self._first_match(line, words)
+            if rule := known[line]:
+                yield start, end, rule
+
+    def _candidates(self, lines: bytes) -> list[tuple[int, int, set[int]]]:
+        found: list[tuple[int, int, set[int]]] = []
+        line_end = -1
+        words: set[int] = set()
+
+        def on_word(word: int, _start: int, end: int, _flags: int, _context: object) -> None:
+            nonlocal line_end, words
+            if end > line_end:
+                line_end, words = lines.find(b"\n", end), set()
+                found.append((lines.rfind(b"\n", 0, end) + 1, line_end, words))
+            words.add(word)
+
+        with self._scratch_in_use:
+            self._database.scan(lines, on_word)
+        return found
+
+    def _first_match(self, line: bytes, words: set[int]) -> Rule | None:
+        for position in sorted({position for word in words for position in self._rules_of_word[word]}):
+            rule = self.rules[position]
+            if rule.matches(line):
+                return None if any(excuse.matches(line) for excuse in self._excused[rule.category]) else rule
+        return None
+
+
+@cache
+def builtin() -> Builtin:
+    return Builtin()
+
+
+def _data(name: str) -> dict[str, Any]:
+    return tomllib.loads((resources.files(__package__) / name).read_text("utf-8"))

@@ -1,0 +1,30 @@
+"""Cuts a byte stream into whole lines of bounded length, the same however the stream is split."""
+
+import re
+
+MAX_LINE_BYTES = 16 * 1024
+OVERLAP_BYTES = 512
+"""A longer line is read in pieces that overlap, so that no signature falls between two."""
+
+_TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([0-~]|\][^\x07\x1b\r\n]{0,512}(?:\x07|\x1b\\))")
+
+
+def split_off_lines(data: bytes) -> tuple[bytes, bytes]:
+    """The finished lines, and the unfinished rest. A carriage return ends a line, as progress bars need."""
+    pieces = []
+    copied = start = 0
+    while True:
+        limit = start + MAX_LINE_BYTES
+        end = data.rfind(b"\n", start, limit)
+        end = max(end, data.rfind(b"\r", max(start, end), limit))
+        if end >= 0:
+            start = end + 1
+        elif limit <= len(data):
+            pieces.append(data[copied:limit])
+            copied = start = limit - OVERLAP_BYTES
+        else:
+            return b"\r".join([*pieces, data[copied:start]]), data[start:]
+
+
+def without_terminal_codes(lines: bytes) -> bytes:
+    return _TERMINAL_CODE.sub(b"", lines) if b"\x1b" in lines else lines

@@ -1,0 +1,130 @@
+"""Reads one log as it arrives, in bounded memory."""
+
+import time
+from collections.abc import Iterable
+
+from benchfleet.diagnosis.builtin import Builtin
+from benchfleet.diagnosis.custom import CustomRules
+from benchfleet.diagnosis.lines import split_off_lines, without_terminal_codes
+from benchfleet.diagnosis.rule import Rule
+from benchfleet.diagnosis.tally import OUTLIVED, Sighting, Tally
+
+MAX_EVIDENCE_CHARS = 500
+_EVIDENCE_LEAD_BYTES = 120
+_BLOCK_BYTES = 256 * 1024
+_CUSTOM_BLOCK_BYTES = 16 * 1024
+"""Smaller, so that a slow pattern is noticed soon."""
+_CUSTOM_BURST_SECONDS = 0.25
+_CUSTOM_SECONDS_PER_BYTE = 0.5e-6
+_CUSTOM_SECONDS_PER_LINE = 20e-6
+
+
+class Scanner:
+    """One step's log. Make it with `RuleBook.scanner()`."""
+
+    __slots__ = ("_allowance", "_builtin", "_custom", "_rest", "_tally", "_with_rest", "dropped_custom_rules")
+
+    def __init__(self, builtin: Builtin, custom: CustomRules | None) -> None:
+        self._builtin = builtin
+        self._custom = custom
+        self._tally = Tally()
+        self._rest = b""
+        self._with_rest: Tally | None = None
+        self._allowance = _CUSTOM_BURST_SECONDS
+        self.dropped_custom_rules = False
+
+    def feed(self, data: bytes) -> None:
+        self._with_rest = None
+        size = _CUSTOM_BLOCK_BYTES if self._custom else _BLOCK_BYTES
+        for start in range(0, len(data), size):
+            lines, self._rest = split_off_lines(self._rest + data[start : start + size])
+            if lines:
+                self._read(lines, self._tally)
+
+    def finish(self) -> None:
+        self._tally, self._rest = self.tally, b""
+
+    @property
+    def tally(self) -> Tally:
+        """All that was seen, an unfinished last line included: a hung process may never end its line."""
+        if not self._rest:
+            return self._tally
+        if self._with_rest is None:
+            self._with_rest = self._tally.copy()
+            self._read(self._rest + b"\n", self._with_rest)
+        return self._with_rest
+
+    @property
+    def hangs(self) -> int:
+        """How many unrecoverable signatures were seen."""
+        return sum(seen.count for rule, seen in self.tally.sightings.items() if rule.unrecoverable)
+
+    @property
+    def hung(self) -> bool:
+        """An unrecoverable signature was seen, and no work since."""
+        tally = self.tally
+        return any(rule.unrecoverable and not tally.work_since(rule) for rule in tally.sightings)
+
+    def _read(self, raw: bytes, tally: Tally) -> None:
+        numbered = without_terminal_codes(raw)
+        lines = numbered.replace(b"\r", b"\n") if b"\r" in numbered else numbered
+        counted = read = 0
+        last_failure = b""
+        for start, end, rule in self._search(lines):
+            if start > read:
+                self._count_work(lines, read, start, last_failure, tally)
+            read, last_failure = end + 1, lines[start:end]
+            seen = tally.sightings.get(rule)
+            if seen is None or tally.work - seen.work_before_last >= OUTLIVED:
+                tally.lines += numbered.count(b"\n", counted, start)
+                counted = start
+                count = seen.count if seen else 0
+                seen = Sighting(tally.lines + 1, tally.matches, _evidence(last_failure, rule), count)
+                tally.sightings[rule] = seen
+            seen.count += 1
+            seen.work_before_last = tally.work
+            tally.matches += 1
+            tally.work_wanted = tally.work + OUTLIVED
+            tally.handled = False
+        self._count_work(lines, read, len(lines), last_failure, tally)
+        tally.lines += numbered.count(b"\n", counted)
+
+    def _search(self, lines: bytes) -> Iterable[tuple[int, int, Rule]]:
+        found = self._builtin.search(lines)
+        if not (custom := self._search_custom(lines)):
+            return found
+        by_start = {match[0]: match for match in (*found, *custom)}
+        return [match for _, match in sorted(by_start.items()) if match[2].category != "none"]
+
+    def _search_custom(self, lines: bytes) -> list[tuple[int, int, Rule]]:
+        if self._custom is None:
+            return []
+        began = time.thread_time()
+        found = self._custom.search(lines)
+        # Linear time can still be slow, for a pattern and a log that are made for each other.
+        earned = len(lines) * _CUSTOM_SECONDS_PER_BYTE + lines.count(b"\n") * _CUSTOM_SECONDS_PER_LINE
+        self._allowance = min(self._allowance + earned - (time.thread_time() - began), _CUSTOM_BURST_SECONDS)
+        if self._allowance < 0:
+            self._custom, self.dropped_custom_rules = None, True
+        return found
+
+    def _count_work(self, lines: bytes, start: int, end: int, last_failure: bytes, tally: Tally) -> None:
+        known = self._builtin
+        if last_failure:
+            tally.handled = known.handled.matches(last_failure)
+        while tally.work < tally.work_wanted and (found := known.any_progress.find(lines, start, end)) >= 0:
+            start = lines.find(b"\n", found) + 1
+            line = lines[lines.rfind(b"\n", 0, found) + 1 : start - 1]
+            if known.finished.matches(line):
+                tally.work = tally.work_wanted
+            elif known.work.matches(line) and not known.not_work.matches(line):
+                tally.work = tally.work_wanted if tally.handled else tally.work + 1
+            elif known.handled.matches(line):
+                tally.handled = True
+
+
+def _evidence(line: bytes, rule: Rule) -> str:
+    if len(line) > MAX_EVIDENCE_CHARS:
+        start = min(rule.patterns.find(line) - _EVIDENCE_LEAD_BYTES, len(line) - MAX_EVIDENCE_CHARS)
+        line = line[max(start, 0) :]
+    return line.decode(errors="replace").strip()[:MAX_EVIDENCE_CHARS]

@@ -1,0 +1,37 @@
+"""What one log has shown so far: the failures in it, and how much work followed each."""
+
+from dataclasses import dataclass, field, replace
+
+from benchfleet.diagnosis.rule import Rule
+
+OUTLIVED = 8
+"""After this many lines of work a failure is history. Fewer can come from other ranks, or from a queue draining."""
+
+
+@dataclass(slots=True)
+class Sighting:
+    """The lines that matched one rule. `line` and `evidence` are of the first that the run has not outlived."""
+
+    line: int
+    order: int
+    evidence: str
+    count: int = 0
+    work_before_last: int = 0
+
+
+@dataclass(slots=True)
+class Tally:
+    sightings: dict[Rule, Sighting] = field(default_factory=dict)
+    lines: int = 0
+    matches: int = 0
+    work: int = 0
+    """Lines of work. They are counted only while some failure is not yet outlived, so healthy logs cost nothing."""
+    work_wanted: int = 0
+    handled: bool = False
+    """The run said that it was dealing with the last failure, so the next line of work settles it."""
+
+    def work_since(self, rule: Rule) -> int:
+        return self.work - self.sightings[rule].work_before_last
+
+    def copy(self) -> "Tally":
+        return replace(self, sightings={rule: replace(seen) for rule, seen in self.sightings.items()})
