@@ -172,9 +172,8 @@ class Planner:
             raise CannotStart(f"the secret {name} is not on this node ({error.strerror}); put it in {path}") from error
         if len(data) > MAX_SECRET_BYTES:
             raise CannotStart(f"the secret in {path} is over {MAX_SECRET_BYTES // KIB} KiB")
-        text = data.decode("utf-16", "replace") if data[:2] in (b"\xff\xfe", b"\xfe\xff") else os.fsdecode(data)
-        if not (text := text.removeprefix("\ufeff").strip()) or "\0" in text:
-            raise CannotStart(f"the secret in {path} is empty, or is not text")
+        if not (text := os.fsdecode(data).removeprefix("\ufeff").strip()) or "\0" in text:
+            raise CannotStart(f"the secret in {path} is empty, or is not UTF-8 text")
         return text
 
 

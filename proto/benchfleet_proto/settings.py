@@ -60,11 +60,11 @@ def _read_file(path: str, names: list[str]) -> dict[str, object]:
     import tomllib
 
     try:
-        data = Path(path).expanduser().read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads("\n".join(text.replace("\xa0", " ").splitlines()))
+        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig").replace("\xa0", " "))
     except OSError as error:
         raise InputError(f"cannot read the settings in {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
     settings = {}

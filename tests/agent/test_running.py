@@ -4,6 +4,8 @@ import asyncio
 import os
 import sys
 
+from benchfleet_agent.keeper.host import Host
+from benchfleet_agent.keeper.layout import Layout
 from benchfleet_proto.messages import Forget, Gang, Kill
 from benchfleet_proto.spec import Origin
 from tests.support.fake_controller import assignment, is_alive
@@ -26,6 +28,25 @@ async def test_output_is_kept_byte_for_byte(controller, agent):
     ending, _ = await controller.run([sys.executable, "-c", "b'x' * int(100e6)"])
     assert (ending.failed_step, ending.steps[0].state) == (None, "succeeded")
     assert 100e6 < ending.steps[0].peak_memory < 200e6
+
+
+async def test_a_job_starts_clean(controller, agent):
+    _, logs = await controller.run("ls /proc/$$/fd; yes | head -1; chmod 755 .")
+    assert logs == [b"0\n1\n2\ny\n"]
+    for script in ("true", "touch left", "ls -A; stat -c %a ."):
+        _, logs = await controller.run(script)
+    assert logs == [b"700\n"]
+
+
+def test_cpus_are_pinned_for_the_job_alone(tmp_path):
+    cpus, host = os.sched_getaffinity(0), Host(Layout(str(tmp_path)))
+    pinned = host.spawn(["sleep", "300"], lambda: None, env={}, cpus=[max(cpus), 10_000], cgroup=str(tmp_path))
+    try:
+        assert (os.sched_getaffinity(pinned.pid), os.sched_getaffinity(0)) == ({max(cpus)}, cpus)
+        assert (tmp_path / "cgroup.procs").read_text() == f"{pinned.pid}\n"
+    finally:
+        os.kill(pinned.pid, 9)
+        os.waitpid(pinned.pid, 0)
 
 
 async def test_environment(controller, make_agent, tmp_path):

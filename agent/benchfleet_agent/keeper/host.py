@@ -5,6 +5,7 @@ import functools
 import os
 import resource
 import select
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from benchfleet_agent.keeper import cgroups
 from benchfleet_agent.keeper.layout import Layout
 from benchfleet_agent.keeper.processes import LIMIT_MARKS, RLIMIT_LOCKS
 from benchfleet_agent.keeper.protocol import User, Variables
+from benchfleet_agent.keeper.scratch import Scratches
 
 JOB_OOM_SCORE = b"1000"
 
@@ -41,6 +43,7 @@ class Host:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.cgroups = cgroups.Cgroups(cgroups.own_cgroup())
+        self.scratches = Scratches(layout)
         self.children: dict[int, Child] = {}
         self.null = os.open(os.devnull, os.O_RDWR)
         self._epoll = select.epoll()
@@ -81,21 +84,26 @@ class Host:
         cpus: list[int] | None = None,
         cgroup: str | None = None,
     ) -> Child:
-        environment = {name: value for name, value in (self._environment | env).items() if value is not None}
+        environment = self._environment | {name: value or "" for name, value in env.items()}
+        for name in [name for name, value in env.items() if value is None]:
+            del environment[name]
+        stdin, output = (self.null if end is None else end for end in (stdin, output))
         with self._inheritable(mark, cpus):
-            process = subprocess.Popen(
-                argv,
-                stdin=self.null if stdin is None else stdin,
-                stdout=self.null if output is None else output,
-                stderr=subprocess.STDOUT,
-                cwd=cwd,
-                env=environment,
-                start_new_session=True,
-                **(_in_cgroup(cgroup, user) if cgroup else as_user(user)),
-            )
-        # `reap` waits for it, and Popen must not.
-        process.returncode = 0
-        child = self.children[process.pid] = Child(process.pid, on_exit)
+            pid = None if user or cgroup else _spawn_quickly(argv, environment, cwd, stdin, output)
+            if pid is None:
+                process = subprocess.Popen(
+                    argv,
+                    stdin=stdin,
+                    stdout=output,
+                    stderr=output,
+                    cwd=cwd,
+                    env=environment,
+                    start_new_session=True,
+                    **(_in_cgroup(cgroup, user) if cgroup else as_user(user)),
+                )
+                # `reap` waits for it, and Popen must not.
+                pid, process.returncode = process.pid, 0
+        child = self.children[pid] = Child(pid, on_exit)
         return child
 
     def reap(self) -> None:
@@ -130,6 +138,25 @@ class Host:
     def _set_oom_score(self, score: bytes) -> None:
         with contextlib.suppress(OSError):
             os.write(self._oom_file, score)
+
+
+def _spawn_quickly(argv: list[str], environment: dict[str, str], cwd: str, stdin: int, output: int) -> int | None:
+    """The common case, at half of Popen's cost. None if it did not work: Popen then does it, or says why not."""
+    folders = [""] if "/" in argv[0] else [f"{folder or '.'}/" for folder in environment.get("PATH", "").split(":")]
+    try:
+        os.chdir(cwd)
+        return os.posix_spawn(
+            next(path for folder in folders if os.access(path := folder + argv[0], os.X_OK)),
+            argv,
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((stdin, output, output))],
+            setsid=True,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
+        )
+    except (OSError, ValueError, StopIteration, NotImplementedError):
+        return None
+    finally:
+        os.chdir("/")
 
 
 def _in_cgroup(cgroup: str, user: User | None) -> dict[str, Any]:

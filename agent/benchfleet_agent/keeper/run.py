@@ -1,9 +1,7 @@
 """One attempt in the keeper. Its life is a generator, which yields the latest time at which it must be resumed."""
 
-import contextlib
 import functools
 import math
-import os
 import signal
 from collections.abc import Callable, Generator
 from time import monotonic
@@ -97,12 +95,9 @@ class Run:
 
     def _prepare(self, record: str) -> bool:
         problem = self._plan["error"]
-        scratch, user = self._host.layout.scratch(self.token), self._plan["user"]
         try:
             self._host.layout.create_record(self.token, record)
-            os.makedirs(scratch, 0o700, exist_ok=True)
-            if user:
-                os.chown(scratch, user["uid"], user["gid"])
+            self._host.scratches.create(self.token, self._plan["user"])
         except OSError as error:
             self._note_disk_error(error)
             problem = f"the node cannot write to {self._host.layout.root}: {error.strerror}"
@@ -177,8 +172,8 @@ class Run:
             step.close()
         if self._cgroup:
             cgroups.remove(self._cgroup)
-        with contextlib.suppress(OSError):
-            os.rmdir(self._host.layout.scratch(self.token))
+        if not (self._plan["wrapper"] or self._findings):
+            self._host.scratches.reuse_if_unused(self.token)
 
     def _end(self, steps: list[Step]) -> Waits:
         stopped = [step for step in steps if step.state == "running"]

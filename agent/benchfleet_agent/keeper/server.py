@@ -29,6 +29,7 @@ class Server:
         self._socket_path = f"{self._host.layout.keepers}/{name}"
         self._listener = socket.socket(fileno=listener)
         self._listener.setblocking(False)
+        self._listener.set_inheritable(False)
         self._agent: socket.socket | None = None
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -57,6 +58,7 @@ class Server:
             self._retry_saves()
             self._announce_output()
             self._flush()
+        self._host.scratches.remove_spares()
         with contextlib.suppress(OSError):
             os.unlink(self._socket_path)
         # At once, so that the socket closes with the process: whoever waits for our end waits on that.
