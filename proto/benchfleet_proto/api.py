@@ -1,4 +1,4 @@
-"""What clients ask the controller, and what it answers. Every request is safe to send twice."""
+"""What clients ask the controller, and what it answers, in JSON. Every request is safe to send twice."""
 
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -54,6 +54,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     submission: int
     count: int
     """The jobs' ids run from `submission` to `submission + count - 1`."""
+    reused: list[IdRange] = []
+    """Earlier jobs that stand for some of its cells."""
     warnings: list[str] = []
     pins: list[Pin] = []
     """Only in the answer to a dry run."""
@@ -90,6 +92,8 @@ class Unfinished(Request, frozen=True, kw_only=True):
 class Progress(Struct, frozen=True):
     unfinished: list[IdRange]
     running: int
+    retried: int
+    """Unfinished jobs that have had a failed attempt."""
 
 
 class Cancel(Request, frozen=True, kw_only=True):
@@ -157,7 +161,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """JSON on `benchfleet.events.<event>`. Events are not stored."""
+    """JSON on `benchfleet.events.<event>`, followed by `.<job id>` where it is about one job. Events are not stored."""
 
     version: int
     event: str

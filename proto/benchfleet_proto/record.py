@@ -108,6 +108,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     """Which repeat of its cell this is, from 1."""
     command: str | list[str] | None = None
     """As written in the spec. None for a job of several steps."""
+    step_names: list[str] = []
     submitted_at: str | None = None
     ended_at: str | None = None
     retry_of: int | None = None

@@ -15,6 +15,7 @@ SPECS = "benchfleet.specs"
 RESULTS = "benchfleet.results"
 EVENTS = "benchfleet.events"
 API = "benchfleet.api"
+REQUESTS = f"{API}.requests"
 BEATS = "benchfleet.beats"
 REPORTS = "benchfleet.reports"
 LOGS = "benchfleet.logs"
@@ -65,3 +66,7 @@ def log(node: str, attempt_token: str) -> str:
 
 def result(name: str, state: str) -> str:
     return f"{RESULTS}.{name.replace('.', '_')}.{state}"
+
+
+def event(kind: str, job: int | None) -> str:
+    return f"{EVENTS}.{kind}" if job is None else f"{EVENTS}.{kind}.{job}"

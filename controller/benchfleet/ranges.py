@@ -1,0 +1,40 @@
+"""Sets of job ids, as sorted, disjoint, inclusive ranges."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchfleet_proto.api import IdRange
+
+
+def merged(ranges: Iterable[IdRange]) -> list[IdRange]:
+    result: list[IdRange] = []
+    for first, last in sorted(ranges):
+        if first > last:
+            continue
+        if result and first <= result[-1][1] + 1:
+            result[-1] = (result[-1][0], max(last, result[-1][1]))
+        else:
+            result.append((first, last))
+    return result
+
+
+def ranges_of(ids: Iterable[int]) -> list[IdRange]:
+    return merged((number, number) for number in ids)
+
+
+def ids_in(ranges: Iterable[IdRange]) -> Iterator[int]:
+    for first, last in ranges:
+        yield from range(first, last + 1)
+
+
+def count(ranges: Iterable[IdRange]) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
+def contains(ranges: Sequence[IdRange], number: int) -> bool:
+    position = bisect_right(ranges, number, key=lambda bounds: bounds[0])
+    return position > 0 and number <= ranges[position - 1][1]
+
+
+def format_ranges(ranges: Iterable[IdRange]) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)

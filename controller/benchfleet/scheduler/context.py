@@ -1,0 +1,51 @@
+"""What every part of the core works with: the state, the time, chance, and the effects decided so far."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from benchfleet.scheduler.facts import Fact
+from benchfleet.scheduler.fleet import Node
+from benchfleet.scheduler.state import State
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.api import Event
+from benchfleet_proto.messages import Order
+from benchfleet_proto.record import timestamp
+
+
+@dataclass(slots=True)
+class Effects:
+    """The facts must be stored before any order or event goes out."""
+
+    facts: list[Fact] = field(default_factory=list)
+    orders: dict[tuple[str, str | None], list[Order]] = field(default_factory=dict)
+    """By node and agent session."""
+    events: list[Event] = field(default_factory=list)
+
+
+class Context:
+    def __init__(self, state: State, chance: Random) -> None:
+        self.state = state
+        self.chance = chance
+        self.effects = Effects()
+        self.unix_time = 0.0
+        """Only ever shown, never compared."""
+
+    @property
+    def time(self) -> str:
+        return timestamp(self.unix_time)
+
+    def decide(self, fact: Fact) -> None:
+        self.state.apply(fact)
+        self.effects.facts.append(fact)
+
+    def order(self, node: Node, order: Order) -> None:
+        """To a node that has not been heard nothing is sent: its first beat brings the order about again."""
+        if node.session is not None:
+            self.order_session(node.name, node.session, order)
+
+    def order_session(self, node: str, session: str | None, order: Order) -> None:
+        self.effects.orders.setdefault((node, session), []).append(order)
+
+    def announce(self, event: str, **details: Any) -> None:
+        self.effects.events.append(Event(version=FORMAT_VERSION, event=event, time=self.time, **details))

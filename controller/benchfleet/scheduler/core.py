@@ -1,0 +1,115 @@
+"""The core's face to the service around it. Call `advance`, then any of the events, then `flush`."""
+
+import difflib
+from collections.abc import Sequence
+from random import Random
+
+from benchfleet.scheduler import attempts, blame, facts, reconciler, submissions
+from benchfleet.scheduler.context import Context, Effects
+from benchfleet.scheduler.fleet import Node
+from benchfleet.scheduler.jobs import Attempt
+from benchfleet.scheduler.liveness import Liveness
+from benchfleet.scheduler.planner import Planner
+from benchfleet.scheduler.state import State
+from benchfleet_proto.api import IdRange
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.messages import Assign, Exit, Forget, Heartbeat, Kill, Resend
+from benchfleet_proto.record import Reason
+
+
+class Core:
+    def __init__(self, state: State, judge: attempts.Judge, cluster: str, node_timeout: float, chance: Random) -> None:
+        self.state = state
+        self.context = Context(state, chance)
+        self.liveness = Liveness(self.context, judge, cluster, node_timeout)
+        self._judge = judge
+        self._planner = Planner(state.fleet, state.queue, lambda job, at: attempts.start(self.context, job, at))
+
+    def advance(self, now: float, unix_time: float) -> None:
+        self.state.now, self.context.unix_time = now, unix_time
+
+    def flush(self) -> Effects:
+        """Start what can start, and hand over everything decided since the last call."""
+        self.state.run_timers()
+        self._planner.plan(self.state.now)
+        if self.state.overdue:
+            submissions.expire_overdue(self.context)
+            self._planner.plan(self.state.now)
+        effects, self.context.effects = self.context.effects, Effects()
+        return effects
+
+    def submit(self, submitted: facts.Submitted) -> None:
+        submissions.accept(self.context, submitted)
+
+    def cancel(self, wanted: Sequence[IdRange], by: str) -> list[IdRange]:
+        return submissions.cancel(self.context, wanted, by)
+
+    def skip_ids_through(self, last: int) -> None:
+        if last >= self.state.next_id:
+            self.context.decide(facts.IdsSkipped(last))
+
+    def hear_beat(self, node: str, beat: Heartbeat) -> None:
+        self.liveness.hear_beat(node, beat)
+
+    def hear_report(self, name: str, session: str, sequence: int) -> None:
+        if (node := self.state.fleet.nodes.get(name)) and node.session == session:
+            node.sequence = max(node.sequence, sequence)
+
+    def running(self, name: str, token: str) -> tuple[Attempt, int] | None:
+        """The attempt and its rank on that node, unless it is over or was never there."""
+        node = self.state.fleet.nodes.get(name)
+        return reconciler.wanted(self.context, node, token) if node else None
+
+    def rank_ended(self, name: str, report: Exit) -> None:
+        """Of a rank that is `running`, only once its log has been read to the end."""
+        node = self.state.fleet.nodes.get(name)
+        if found := self.running(name, report.token):
+            attempts.rank_ended(self.context, self._judge, *found, report)
+        elif node and report.token in node.strays and report.token not in node.unclaimed:
+            reconciler.release_stray(self.context, node, report.token)
+            self.context.order(node, Forget(report.token))
+
+    def suspect_hang(self, name: str, token: str, offset: int) -> None:
+        """The host is to end the rank if its log stays at this length."""
+        if found := self.running(name, token):
+            attempt, rank = found
+            attempt.quiet_at[rank] = offset
+            self.context.order(self.state.fleet.nodes[name], Kill(token, "hung", offset))
+
+    def ask_for_log(self, name: str, token: str, offsets: list[int]) -> None:
+        self.context.order(self.state.fleet.nodes[name], Resend(token, offsets))
+
+    def adopt(self, name: str, offer: Assign, *, id_is_free: bool, has_result: bool) -> None:
+        if (node := self.state.fleet.nodes.get(name)) is None:
+            return
+        if not has_result:
+            reconciler.adopt(self.context, node, offer, id_is_free)
+        elif node.unclaimed.pop(offer.token, None) is not None:
+            self.context.decide(facts.AttemptClaimed(offer.token))
+
+    def drain(self, name: str, gpu: int | None, reason: str) -> Node:
+        node = self.node(name, gpu)
+        self.context.decide(facts.HoldChanged(name, gpu, "drained", reason))
+        gpus = None if gpu is None else (gpu,)
+        self.context.announce("node.drained", node=name, gpus=gpus, reason=Reason("drained", reason))
+        return node
+
+    def resume(self, name: str, gpu: int | None) -> Node:
+        """Lift the drain and the quarantine of one GPU, or of a node and all its GPUs."""
+        node = self.node(name, gpu)
+        for kind, holds in node.holds.items():
+            for held in [held for held in holds if gpu is None or held == gpu]:
+                self.context.decide(facts.HoldChanged(name, held, kind, None))
+        blame.forgive(self.state.fleet, node)
+        self.context.announce("node.resumed", node=name, gpus=None if gpu is None else (gpu,))
+        return node
+
+    def node(self, name: str, gpu: int | None = None) -> Node:
+        nodes = self.state.fleet.nodes
+        if name not in nodes:
+            nearest = difflib.get_close_matches(name, nodes, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else "`benchfleet nodes` lists them"
+            raise InputError(f"there is no node {name!r}; {hint}")
+        if gpu is not None and gpu not in nodes[name].gpus:
+            raise InputError(f"{name} has no GPU {gpu}; it has {', '.join(map(str, nodes[name].gpus)) or 'none'}")
+        return nodes[name]

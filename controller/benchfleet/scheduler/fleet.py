@@ -1,0 +1,185 @@
+"""Nodes, what occupies them, and an index of them by what they have free."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from benchfleet.placement import Shape, shape_of
+from benchfleet.scheduler.facts import HoldKind
+from benchfleet.scheduler.queue import Line
+from benchfleet_proto.messages import Condition, Inventory
+from benchfleet_proto.topology import Gpu
+
+MAX_CACHED_PATTERNS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    """What takes up a slot: a rank, a cooldown, or an attempt that is no longer wanted but has not ended."""
+
+    job: int
+    gpus: tuple[int, ...]
+    exclusive: bool = False
+    ends_by: float = math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    line: Line
+    gpus: frozenset[int]
+    starts_by: float
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    incarnation: str
+    inventory: Inventory
+    digest: str
+    shape: Shape = field(init=False)
+    gpus: dict[int, Gpu] = field(init=False)
+    lost: bool = False
+    holds: dict[HoldKind, dict[int | None, str]] = field(default_factory=lambda: {"drained": {}, "quarantined": {}})
+    tenants: dict[str, Tenant] = field(default_factory=dict)
+    strays: set[str] = field(default_factory=set)
+    unclaimed: dict[str, bool] = field(default_factory=dict)
+    """Attempts that the agent was asked to describe, and whether this cluster assigned them."""
+    reservation: Reservation | None = None
+
+    session: str | None = None
+    """None until this controller hears from it."""
+    sequence: int = 0
+    heard: float = 0.0
+    overdue: bool = False
+    """It has missed beats, so new work would probably wait for its loss."""
+    condition: Condition = field(default_factory=Condition)
+    disk_free: int | None = None
+    contenders: dict[str, float] = field(default_factory=dict)
+    """Other agents that claim this name, and since when."""
+
+    quick_failures: set[int] = field(default_factory=set)
+    """Jobs that failed here at once, since the last success."""
+    pauses: int = 0
+    paused: bool = False
+    strikes: dict[int | None, set[int]] = field(default_factory=dict)
+    """For each GPU, and the node: jobs that failed on it and passed elsewhere."""
+
+    sound: frozenset[int] = frozenset()
+    """GPUs that are neither quarantined nor faulty."""
+    usable: frozenset[int] = frozenset()
+    """Sound, and neither drained nor foreign."""
+    taken: frozenset[int] = frozenset()
+    has_room: bool = False
+    bucket: Hashable = None
+
+    def __post_init__(self) -> None:
+        self.take_inventory(self.inventory, self.digest)
+
+    def take_inventory(self, inventory: Inventory, digest: str) -> None:
+        self.inventory, self.digest = inventory, digest
+        self.shape = shape_of(inventory.topology)
+        self.gpus = {gpu.index: gpu for gpu in inventory.topology.gpus}
+
+    @property
+    def quarantined(self) -> bool:
+        return None in self.holds["quarantined"]
+
+    @property
+    def drained(self) -> bool:
+        return None in self.holds["drained"]
+
+    @property
+    def in_service(self) -> bool:
+        return self.session is not None and not (self.lost or self.quarantined or self.condition.problem)
+
+    def usable_gpus(self, on_drained: bool) -> frozenset[int]:
+        return self.sound.difference(self.condition.foreign) if on_drained else self.usable
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.buckets: dict[Hashable, dict[str, Node]] = {}
+        """Nodes in service, grouped so that one can stand for all of its group."""
+        self.changed: dict[str, Node] = {}
+        """Nodes that may now start a job that they could not."""
+        self.reshaped = False
+        """What the fleet could run at all has changed."""
+        self.has_gpus = False
+        self._named: dict[tuple[str, ...], dict[str, Node]] = {}
+
+    def join(self, name: str, incarnation: str, inventory: Inventory, digest: str) -> Node:
+        if node := self.nodes.get(name):
+            had_gpus = _has_gpus(node)
+            node.incarnation, node.lost = incarnation, False
+            node.take_inventory(inventory, digest)
+            if had_gpus and not _has_gpus(node):
+                self.has_gpus = any(map(_has_gpus, self.nodes.values()))
+        else:
+            node = self.nodes[name] = Node(name, incarnation, inventory, digest)
+            self._named.clear()
+        self.has_gpus |= _has_gpus(node)
+        self.reshape(node)
+        return node
+
+    def named(self, patterns: tuple[str, ...]) -> dict[str, Node]:
+        if patterns not in self._named:
+            if len(self._named) >= MAX_CACHED_PATTERNS:
+                self._named.clear()
+            self._named[patterns] = {name: node for name, node in self.nodes.items() if is_named(name, patterns)}
+        return self._named[patterns]
+
+    def occupy(self, node: Node, token: str, tenant: Tenant) -> None:
+        node.tenants[token] = tenant
+        self.reindex(node)
+
+    def vacate(self, node: Node, token: str) -> None:
+        if node.tenants.pop(token, None):
+            self.reopen(node)
+
+    def reshape(self, node: Node) -> None:
+        """After a change of the node's inventory, health or holds."""
+        node.sound = frozenset(node.gpus).difference(node.holds["quarantined"], node.condition.faults)
+        node.usable = node.sound.difference(node.holds["drained"], node.condition.foreign)
+        self.reshaped = True
+        self.reopen(node)
+
+    def reopen(self, node: Node) -> None:
+        self.changed[node.name] = node
+        self.reindex(node)
+
+    def reindex(self, node: Node) -> None:
+        tenants = node.tenants.values()
+        node.taken = frozenset(gpu for tenant in tenants for gpu in tenant.gpus)
+        node.has_room = (
+            len(tenants) < node.inventory.slots
+            and not (node.paused or node.overdue)
+            and not any(tenant.exclusive for tenant in tenants)
+        )
+        bucket = _bucket(node)
+        if bucket == node.bucket:
+            return
+        if node.bucket is not None:
+            del self.buckets[node.bucket][node.name]
+            if not self.buckets[node.bucket]:
+                del self.buckets[node.bucket]
+        if bucket is not None:
+            self.buckets.setdefault(bucket, {})[node.name] = node
+        node.bucket = bucket
+
+
+def is_named(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+
+def _has_gpus(node: Node) -> bool:
+    return bool(node.gpus or node.inventory.driver_problem)
+
+
+def _bucket(node: Node) -> Hashable:
+    if not node.in_service:
+        return None
+    if node.reservation or node.holds["drained"] or node.inventory.driver_problem or node.condition.foreign:
+        return node.name
+    return node.shape, node.usable, node.taken, node.has_room, not node.tenants, tuple(node.inventory.labels.items())

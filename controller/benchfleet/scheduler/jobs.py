@@ -1,0 +1,129 @@
+"""Jobs that have not ended, with their submissions and running attempts."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from benchfleet.scheduler.expansion import pinned_params
+from benchfleet.scheduler.facts import Ending, Submitted
+from benchfleet.scheduler.needs import Need
+from benchfleet_proto.messages import Assign, Exit, Gang, KillReason
+from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Reason
+from benchfleet_proto.spec import JobSpec, Params
+
+if TYPE_CHECKING:
+    from benchfleet.scheduler.queue import Line
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    submitted: Submitted
+    spec: JobSpec
+    """Without the matrix, as agents get it."""
+    bound: dict[str, str]
+    group_needs: dict[str, set[Need]] = field(default_factory=dict)
+    unfinished: int = 0
+    running: set["Attempt"] = field(default_factory=set)
+    succeeded_on: Counter[str] = field(default_factory=Counter)
+    failed_on: dict[str, set[str]] = field(default_factory=dict)
+    """The nodes on which each category was seen."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    submission: Submission
+    params: Params
+    repeat: int
+    need: Need
+    group: str | None
+    earlier: tuple[AttemptRecord, ...] = ()
+    attempt: "Attempt | None" = None
+    line: "Line | None" = None
+    """None while it runs or backs off."""
+    cancelled_by: str | None = None
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.submission.spec
+
+    def record(self, reason: Reason | None = None) -> JobRecord:
+        record = self._record("running" if self.attempt else "queued", reason)
+        return replace(record, attempts=[*self.earlier, self.attempt.record]) if self.attempt else record
+
+    def result(self, ending: Ending) -> JobRecord:
+        return replace(
+            self._record(ending.state, ending.reason),
+            ended_at=ending.at,
+            metrics=ending.metrics,
+            warnings=ending.warnings,
+            environment=ending.environment,
+        )
+
+    def _record(self, state: JobState, reason: Reason | None) -> JobRecord:
+        submitted, steps = self.submission.submitted, self.spec.steps
+        return JobRecord(
+            id=self.id,
+            submission=submitted.id,
+            name=self.spec.name,
+            owner=submitted.origin.owner,
+            state=state,
+            params=pinned_params(self.params, self.need.pin),
+            repeat=self.repeat,
+            command=steps[0].command if len(steps) == 1 else None,
+            step_names=[step.name for step in steps],
+            submitted_at=submitted.at,
+            retry_of=submitted.retry_of,
+            reason=reason,
+            attempts=list(self.earlier),
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    job: Job
+    record: AttemptRecord
+    gang: Gang | None
+    started: float
+    assigned: float
+    """When the assignments were last sent."""
+    exits: dict[int, Exit] = field(default_factory=dict)
+    """By rank. Only those of lost ranks are journalled: agents repeat the others."""
+    lost: set[int] = field(default_factory=set)
+    first_failure: int | None = None
+    quiet_at: dict[int, int] = field(default_factory=dict)
+    """By rank: the log offset at which silence means a hang."""
+
+    @property
+    def token(self) -> str:
+        return self.record.token
+
+    @property
+    def kill_reason(self) -> KillReason | None:
+        if self.job.cancelled_by is not None:
+            return "cancelled"
+        return "peer_failed" if self.first_failure is not None else None
+
+    def rank_on(self, node: str) -> int | None:
+        """None also for a rank that was given up as lost: it can no longer change the job."""
+        for rank, share in enumerate(self.record.nodes):
+            if share.node == node and rank not in self.lost:
+                return rank
+        return None
+
+    def assignment(self, rank: int) -> Assign:
+        job = self.job
+        return Assign(
+            token=self.token,
+            job=job.id,
+            submission=job.submission.submitted.id,
+            attempt=self.record.number,
+            rank=rank,
+            gpus=self.record.nodes[rank].gpus,
+            spec=job.spec,
+            params=job.params,
+            origin=job.submission.submitted.origin,
+            gang=self.gang,
+        )

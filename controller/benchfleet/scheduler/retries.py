@@ -1,0 +1,77 @@
+"""Whether a failed attempt is followed by another, when, and where."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from benchfleet.scheduler.fleet import Fleet
+from benchfleet.scheduler.jobs import Job
+from benchfleet.scheduler.needs import Need
+from benchfleet_proto.record import AttemptRecord, Diagnosis, Reason
+from benchfleet_proto.units import format_duration
+
+MAX_FREE_MOVES = 3
+FIRST_BACKOFF_SECONDS = 1.0
+MAX_BACKOFF_SECONDS = 60.0
+SUSPECT_AFTER_JOBS = 3
+"""How many different jobs must point to a node or a GPU before it is suspected."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    reason: Reason
+    backoff: float | None = None
+    """None: the failure is final."""
+    free: bool = False
+
+
+def decide(
+    diagnosis: Diagnosis, earlier: Sequence[AttemptRecord], max_attempts: int, node_suspect: bool, chance: Random
+) -> Decision:
+    category, action = diagnosis.category, diagnosis.action
+    counted = [attempt for attempt in earlier if not attempt.free]
+    moves = len(earlier) - len(counted)
+    if action == "retry_elsewhere" and moves < MAX_FREE_MOVES:
+        text = f"{category} is the host's fault, so it costs no attempt (free move {moves + 1} of {MAX_FREE_MOVES})"
+        return Decision(Reason("free_move", text), _backoff(0, chance), free=True)
+    if node_suspect and not earlier:
+        text = "the node fails one job after another at once, while the same submission works elsewhere"
+        return Decision(Reason("node_suspect", f"{text}, so it costs no attempt"), _backoff(0, chance), free=True)
+    if action == "fail":
+        return Decision(Reason("permanent", f"running it again cannot help against {category}"))
+    if action == "retry_once" and any(past.diagnosis and past.diagnosis.category == category for past in counted):
+        return Decision(Reason("repeated", f"{category} came twice, so it is not chance"))
+    if len(counted) + 1 >= max_attempts:
+        return Decision(Reason("out_of_attempts", f"no attempt is left (max_attempts is {max_attempts})"))
+    backoff = _backoff(len(counted), chance)
+    kind = "may be chance" if action == "retry_once" else "is transient"
+    return Decision(Reason("retried", f"{category} {kind}, so it is retried after {format_duration(backoff)}"), backoff)
+
+
+def need_for_retry(fleet: Fleet, job: Job) -> Need:
+    tried: dict[str, set[int]] = {}
+    shunned, larger_than = set(), 0
+    for attempt in job.earlier:
+        if (diagnosis := attempt.diagnosis) is None:
+            continue
+        for share in attempt.nodes:
+            tried.setdefault(share.node, set()).update(share.gpus)
+        share = attempt.nodes[diagnosis.rank or 0]
+        node = fleet.nodes[share.node]
+        if attempt.free or diagnosis.action == "retry_elsewhere" or len(node.quick_failures) >= SUSPECT_AFTER_JOBS:
+            shunned.add(node.name)
+        if diagnosis.category == "gpu_oom":
+            sizes = [node.gpus[gpu].memory or 0 for gpu in share.gpus if gpu in node.gpus]
+            larger_than = max(larger_than, min(sizes, default=0))
+    return replace(
+        job.need,
+        tried=tuple((name, tuple(sorted(gpus))) for name, gpus in sorted(tried.items())),
+        shunned=frozenset(shunned),
+        larger_than=larger_than,
+    )
+
+
+def _backoff(retries: int, chance: Random) -> float:
+    return min(FIRST_BACKOFF_SECONDS * 2.0**retries, MAX_BACKOFF_SECONDS) * chance.uniform(0.5, 1.0)

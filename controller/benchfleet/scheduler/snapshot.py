@@ -1,0 +1,40 @@
+"""The live state as the facts that rebuild it."""
+
+from collections.abc import Iterator
+
+from benchfleet import ranges
+from benchfleet.scheduler import facts
+from benchfleet.scheduler.state import State
+
+
+def snapshot(state: State) -> Iterator[facts.Fact]:
+    yield facts.Counters(
+        next_id=state.next_id,
+        results=state.results.stored,
+        submissions=state.specs.stored,
+        keys=state.keys,
+        skipped_ids=state.skipped_ids,
+        claimed=list(state.claimed),
+    )
+    for node in state.fleet.nodes.values():
+        yield facts.NodeJoined(node.name, node.incarnation, node.inventory, node.digest)
+        if node.lost:
+            yield facts.NodeLost(node.name)
+        for kind, holds in node.holds.items():
+            yield from (facts.HoldChanged(node.name, gpu, kind, reason) for gpu, reason in holds.items())
+    unfinished: dict[int, list[int]] = {number: [] for number in state.submissions}
+    for job in state.jobs.values():
+        unfinished[job.submission.submitted.id].append(job.id)
+    for number, submission in state.submissions.items():
+        yield facts.LiveSubmission(submission.submitted, ranges.ranges_of(unfinished[number]), submission.bound)
+    yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.jobs.values() if job.earlier)
+    for attempt in state.attempts.values():
+        job = attempt.job
+        yield facts.AttemptStarted(job.id, attempt.record, attempt.gang)
+        yield from (facts.RankLost(job.id, rank, attempt.exits[rank].detail) for rank in sorted(attempt.lost))
+        if attempt.first_failure is not None:
+            yield facts.RankFailed(job.id, attempt.first_failure)
+        if job.cancelled_by is not None:
+            yield facts.CancelAsked(job.id, job.cancelled_by)
+    yield from (facts.Unpublished(submitted=submitted) for submitted in state.specs.items)
+    yield from (facts.Unpublished(result=result) for result in state.results.items)

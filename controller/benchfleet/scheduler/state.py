@@ -1,0 +1,232 @@
+"""The cluster's live state, and the one place where facts change it, both when decided and when replayed."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Generic, TypeVar, assert_never
+
+from msgspec.structs import replace
+
+from benchfleet import ranges
+from benchfleet.scheduler import facts
+from benchfleet.scheduler.expansion import jobs_of, same_node_group
+from benchfleet.scheduler.fleet import Fleet, Tenant
+from benchfleet.scheduler.jobs import Attempt, Job, Submission
+from benchfleet.scheduler.needs import Need, need_of, varies_by_cell
+from benchfleet.scheduler.queue import Queue
+from benchfleet.scheduler.retries import need_for_retry
+from benchfleet_proto.api import IdRange, Pin
+from benchfleet_proto.messages import Exit
+from benchfleet_proto.record import JobRecord
+
+MAX_REMEMBERED_KEYS = 20_000
+"""A client repeats a request for about a minute, so this covers 300 submissions a second."""
+MAX_CLAIMED_TOKENS = 100_000
+
+T = TypeVar("T")
+
+
+class Backlog(Generic[T]):
+    """Journalled, and yet to be stored in a stream of its own. Items are numbered from 1, without gaps."""
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self.stored = 0
+
+    def drop_through(self, number: int) -> list[T]:
+        dropped = [self.items.popleft() for _ in range(min(number - self.stored, len(self.items)))]
+        self.stored += len(dropped)
+        return dropped
+
+
+class State:
+    def __init__(self, now: float) -> None:
+        self.now = now
+        """Monotonic seconds. Timers start afresh on a replay, since another host's clock means nothing here."""
+        self.fleet = Fleet()
+        self.queue = Queue()
+        self.jobs: dict[int, Job] = {}
+        self.submissions: dict[int, Submission] = {}
+        self.attempts: dict[str, Attempt] = {}
+        self.next_id = 1
+        self.keys: dict[str, int] = {}
+        self.skipped_ids: list[IdRange] = []
+        self.claimed: dict[str, None] = {}
+        self.results: Backlog[JobRecord] = Backlog()
+        self.specs: Backlog[facts.Submitted] = Backlog()
+        self.overdue: list[Job] = []
+        """Jobs whose `queue_timeout` has passed, for the core to end."""
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timer_order = count()
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now + seconds, next(self._timer_order), action))
+
+    @property
+    def next_timer(self) -> float:
+        return self._timers[0][0] if self._timers else math.inf
+
+    def run_timers(self) -> None:
+        while self.next_timer <= self.now:
+            heapq.heappop(self._timers)[2]()
+
+    def jobs_in(self, wanted: Sequence[IdRange]) -> Iterator[Job]:
+        if ranges.count(wanted) <= len(self.jobs):
+            return (job for number in ranges.ids_in(wanted) if (job := self.jobs.get(number)))
+        return (self.jobs[number] for number in sorted(self.jobs) if ranges.contains(wanted, number))
+
+    def apply(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.AttemptStarted():
+                self._start(fact)
+            case facts.AttemptEnded():
+                self._end_attempt(fact)
+            case facts.Submitted():
+                self.next_id = max(self.next_id, fact.id + max(fact.count, 1))
+                _remember(self.keys, fact.key, fact.id, MAX_REMEMBERED_KEYS)
+                self.specs.items.append(fact)
+                self._expand(fact, fact.bound, None)
+            case facts.JobsEnded():
+                for job in list(self.jobs_in(fact.jobs)):
+                    self._finish(job, fact.ending)
+            case facts.CancelAsked():
+                self.jobs[fact.job].cancelled_by = fact.by
+            case facts.RankFailed():
+                self._attempt_of(fact.job).first_failure = fact.rank
+            case facts.RankLost():
+                attempt = self._attempt_of(fact.job)
+                attempt.lost.add(fact.rank)
+                attempt.exits[fact.rank] = Exit(token=attempt.token, stop="lost", detail=fact.detail)
+                self.fleet.vacate(self.fleet.nodes[attempt.record.nodes[fact.rank].node], attempt.token)
+            case facts.NodeJoined():
+                self.fleet.join(fact.node, fact.incarnation, fact.inventory, fact.digest)
+            case facts.NodeLost():
+                self.fleet.nodes[fact.node].lost = True
+                self.fleet.reshape(self.fleet.nodes[fact.node])
+            case facts.HoldChanged():
+                self._change_hold(fact)
+            case facts.IdsSkipped():
+                self.skipped_ids = ranges.merged([*self.skipped_ids, (self.next_id, fact.last)])
+                self.next_id = fact.last + 1
+            case facts.AttemptClaimed():
+                _remember(self.claimed, fact.token, None, MAX_CLAIMED_TOKENS)
+            case facts.Counters():
+                self.next_id, self.keys, self.skipped_ids = fact.next_id, dict(fact.keys), fact.skipped_ids
+                self.claimed = dict.fromkeys(fact.claimed)
+                self.results.stored, self.specs.stored = fact.results, fact.submissions
+            case facts.LiveSubmission():
+                self._expand(fact.submitted, fact.bound, fact.jobs)
+            case facts.EarlierAttempts():
+                job = self.jobs[fact.job]
+                job.earlier = tuple(fact.records)
+                self.queue.remove(job)
+                self._requeue(job, len(job.earlier))
+            case facts.Unpublished():
+                if fact.result:
+                    self.results.items.append(fact.result)
+                if fact.submitted:
+                    self.specs.items.append(fact.submitted)
+            case _:
+                assert_never(fact)
+
+    def drop(self, job: Job) -> None:
+        """Take a job out of the live state."""
+        self._release(job)
+        self.queue.remove(job)
+        del self.jobs[job.id]
+        job.submission.unfinished -= 1
+        if not job.submission.unfinished:
+            del self.submissions[job.submission.submitted.id]
+
+    def _attempt_of(self, job: int) -> Attempt:
+        attempt = self.jobs[job].attempt
+        assert attempt
+        return attempt
+
+    def _expand(self, submitted: facts.Submitted, bound: dict[str, str], only: list[IdRange] | None) -> None:
+        spec = replace(submitted.spec, matrix=None, repeat=1)
+        submission = Submission(submitted, spec, dict(bound))
+        needs: dict[Pin | None, Need] = {}
+        by_cell = varies_by_cell(spec)
+        for number, (repeat, params, pin) in jobs_of(submitted):
+            if only is not None and not ranges.contains(only, number):
+                continue
+            if by_cell or pin not in needs:
+                needs[pin] = need_of(spec, params, pin)
+            job = self.jobs[number] = Job(number, submission, params, repeat, needs[pin], same_node_group(spec, params))
+            if job.group is not None:
+                submission.group_needs.setdefault(job.group, set()).add(job.need)
+            submission.unfinished += 1
+            self.queue.add(job, job.need)
+        if submission.unfinished:
+            self.submissions[submitted.id] = submission
+        if spec.queue_timeout:
+            self._limit_wait([(submitted.id, submitted.id + submitted.count - 1)], 0, spec.queue_timeout)
+
+    def _limit_wait(self, wanted: list[IdRange], attempts: int, seconds: float) -> None:
+        def check() -> None:
+            self.overdue += [job for job in self.jobs_in(wanted) if job.line and len(job.earlier) == attempts]
+
+        self.after(seconds, check)
+
+    def _start(self, fact: facts.AttemptStarted) -> None:
+        job = self.jobs[fact.job]
+        self.queue.remove(job)
+        job.attempt = self.attempts[fact.record.token] = Attempt(job, fact.record, fact.gang, self.now, self.now)
+        job.submission.running.add(job.attempt)
+        if job.group is not None:
+            job.submission.bound[job.group] = fact.record.nodes[0].node
+        ends_by = math.inf if job.need.timeout is None else self.now + job.need.timeout
+        for share in fact.record.nodes:
+            tenant = Tenant(job.id, share.gpus, job.need.exclusive, ends_by)
+            self.fleet.occupy(self.fleet.nodes[share.node], fact.record.token, tenant)
+
+    def _end_attempt(self, fact: facts.AttemptEnded) -> None:
+        job = self.jobs[fact.job]
+        self._release(job)
+        job.earlier += (fact.record,)
+        if fact.ending:
+            self._finish(job, fact.ending)
+        else:
+            attempts = len(job.earlier)
+            self.after(fact.backoff, lambda: self._requeue(job, attempts))
+
+    def _release(self, job: Job) -> None:
+        if (attempt := job.attempt) is None:
+            return
+        job.attempt = None
+        del self.attempts[attempt.token]
+        job.submission.running.remove(attempt)
+        for rank, share in enumerate(attempt.record.nodes):
+            node = self.fleet.nodes[share.node]
+            if rank not in attempt.lost:
+                self.fleet.vacate(node, attempt.token)
+        if job.spec.max_parallel:
+            self.queue.refresh(job.submission)
+
+    def _requeue(self, job: Job, attempts: int) -> None:
+        # A replay leaves timers behind for waits that ended long ago.
+        if self.jobs.get(job.id) is job and len(job.earlier) == attempts and not (job.attempt or job.line):
+            self.queue.add(job, need_for_retry(self.fleet, job))
+            if job.spec.queue_timeout:
+                self._limit_wait([(job.id, job.id)], attempts, job.spec.queue_timeout)
+
+    def _finish(self, job: Job, ending: facts.Ending) -> None:
+        self.drop(job)
+        self.results.items.append(job.result(ending))
+
+    def _change_hold(self, fact: facts.HoldChanged) -> None:
+        node = self.fleet.nodes[fact.node]
+        if fact.reason is None:
+            node.holds[fact.kind].pop(fact.gpu, None)
+        else:
+            node.holds[fact.kind][fact.gpu] = fact.reason
+        self.fleet.reshape(node)
+
+
+def _remember(memory: dict[str, T], key: str, value: T, limit: int) -> None:
+    memory[key] = value
+    if len(memory) > limit:
+        del memory[next(iter(memory))]
