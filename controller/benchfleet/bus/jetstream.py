@@ -1,0 +1,76 @@
+"""Calls to the JetStream API. They work alike on nats-server 2.9 and later."""
+
+from typing import Any
+
+import msgspec
+from nats.aio.client import Client
+
+CALL_SECONDS = 5.0
+
+NO_MESSAGE = 10037
+NO_ROOM = (10023, 10047)
+NAME_IN_USE = 10058
+NO_STREAM = 10059
+WRONG_SEQUENCE = (10071, 10164)
+
+
+class JetStreamError(Exception):
+    def __init__(self, code: int, description: str) -> None:
+        super().__init__(f"JetStream: {description} ({code})")
+        self.code = code
+
+
+class StreamState(msgspec.Struct):
+    bytes: int
+    first_seq: int
+    last_seq: int
+
+
+class StreamInfo(msgspec.Struct):
+    config: dict[str, Any]
+    created: str
+    state: StreamState
+
+
+class StoredMessage(msgspec.Struct):
+    subject: str
+    seq: int
+    data: bytes = b""
+    hdrs: bytes = b""
+
+    def header(self, name: str) -> str | None:
+        fields = (line.partition(":") for line in self.hdrs.decode(errors="replace").splitlines())
+        return next((value.strip() for key, _, value in fields if key == name), None)
+
+
+async def call(nats: Client, method: str, body: object = None, timeout: float = CALL_SECONDS) -> dict[str, Any]:
+    reply = await nats.request(f"$JS.API.{method}", b"" if body is None else msgspec.json.encode(body), timeout=timeout)
+    return _checked(reply.data)
+
+
+async def append(
+    nats: Client, subject: str, data: bytes, headers: dict[str, str], timeout: float = CALL_SECONDS
+) -> int:
+    """The sequence at which the message was stored."""
+    reply = await nats.request(subject, data, timeout=timeout, headers=headers)
+    return int(_checked(reply.data)["seq"])
+
+
+async def stream_info(nats: Client, stream: str) -> StreamInfo:
+    return msgspec.convert(await call(nats, f"STREAM.INFO.{stream}"), StreamInfo)
+
+
+async def get_message(nats: Client, stream: str, **query: object) -> StoredMessage | None:
+    try:
+        return msgspec.convert((await call(nats, f"STREAM.MSG.GET.{stream}", query))["message"], StoredMessage)
+    except JetStreamError as error:
+        if error.code == NO_MESSAGE:
+            return None
+        raise
+
+
+def _checked(data: bytes) -> dict[str, Any]:
+    reply: dict[str, Any] = msgspec.json.decode(data)
+    if error := reply.get("error"):
+        raise JetStreamError(error.get("err_code", 0), error.get("description", ""))
+    return reply

@@ -1,0 +1,135 @@
+"""Reading a stream in order. nats-py's `fetch` holds messages back, and its ordered consumers can skip or rewind."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import NamedTuple, Self
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from benchfleet.bus import jetstream
+from benchfleet_proto.connection import BUS_ERRORS
+
+BATCH_MESSAGES = 48
+"""At 1 MiB a message this stays under the 64 MiB at which the server cuts a client off."""
+PULL_SECONDS = 2.0
+LATE_SECONDS = 3.0
+CONSUMER_IDLE_SECONDS = 60
+
+
+class Stored(NamedTuple):
+    subject: str
+    data: bytes
+    seq: int
+    time: float
+    """By the broker's clock."""
+
+
+class StreamReader:
+    """After any doubt it drops its consumer, and makes another that starts after the last message handed over."""
+
+    def __init__(self, nats: Client, stream: str, subject: str, start: int = 1) -> None:
+        self.next_seq = start
+        self.caught_up = False
+        self._nats = nats
+        self._stream = stream
+        self._subject = subject
+        self._consumer = ""
+        self._inbox: Subscription | None = None
+        self._arrived: list[Msg] = []
+        self._wake = asyncio.Event()
+        self._delivered = 0
+        self._asked = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def backlog(self) -> AsyncIterator[Stored]:
+        """What the stream holds now."""
+        await self.open()
+        while not self.caught_up:
+            for message in await self.read():
+                yield message
+
+    async def read(self) -> list[Stored]:
+        """What has arrived, waiting a few seconds at most for the first. May raise `BUS_ERRORS` or `JetStreamError`."""
+        inbox = await self.open()
+        if not self._asked:
+            request = msgspec.json.encode({"batch": BATCH_MESSAGES, "expires": int(PULL_SECONDS * 1e9)})
+            await self._nats.publish(
+                f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}", request, inbox.subject
+            )
+            self._asked = BATCH_MESSAGES
+        try:
+            async with asyncio.timeout(PULL_SECONDS + LATE_SECONDS):
+                await self._wake.wait()
+        except TimeoutError:
+            await self.close()
+            return []
+        self._wake.clear()
+        arrived, self._arrived = self._arrived, []
+        messages: list[Stored] = []
+        if not all(self._accept(message, messages) for message in arrived):
+            await self.close()
+        return messages
+
+    def _accept(self, message: Msg, messages: list[Stored]) -> bool:
+        if not message.reply:
+            expired = (message.headers or {}).get("Status") == "408"
+            self.caught_up |= expired and self._asked == BATCH_MESSAGES
+            self._asked = 0
+            return expired
+        tokens = message.reply.split(".")
+        seq, delivered, nanoseconds, pending = map(int, tokens[5:9] if len(tokens) == 9 else tokens[7:11])
+        if delivered != self._delivered + 1:
+            return False
+        self._delivered, self._asked = delivered, max(self._asked - 1, 0)
+        self.next_seq, self.caught_up = seq + 1, not pending
+        messages.append(Stored(message.subject, message.data, seq, nanoseconds / 1e9))
+        return True
+
+    async def open(self) -> Subscription:
+        if self._inbox:
+            return self._inbox
+        name = self._consumer = f"reader-{os.urandom(8).hex()}"
+        config = {
+            "name": name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": self.next_seq,
+            "ack_policy": "none",
+            "filter_subject": self._subject,
+            "inactive_threshold": CONSUMER_IDLE_SECONDS * 10**9,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        method = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
+        info = await jetstream.call(self._nats, method, {"stream_name": self._stream, "config": config})
+
+        async def receive(message: Msg) -> None:
+            if self._consumer == name:
+                self._arrived.append(message)
+                self._wake.set()
+
+        self._arrived, self._delivered, self._asked = [], 0, 0
+        self._wake.clear()
+        self.caught_up = not info["num_pending"]
+        self._inbox = await self._nats.subscribe(self._nats.new_inbox(), cb=receive)
+        return self._inbox
+
+    async def close(self) -> None:
+        """A later read goes on where this one stopped."""
+        inbox, name = self._inbox, self._consumer
+        self._inbox, self._consumer, self.caught_up = None, "", False
+        if inbox:
+            with contextlib.suppress(*BUS_ERRORS):
+                await inbox.unsubscribe()
+                if self._nats.is_connected:
+                    # The server ignores API calls that have no reply subject.
+                    await self._nats.publish(f"$JS.API.CONSUMER.DELETE.{self._stream}.{name}", reply=inbox.subject)

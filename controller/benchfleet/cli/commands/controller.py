@@ -1,0 +1,73 @@
+"""`benchfleet controller`."""
+
+import argparse
+from pathlib import Path
+
+from benchfleet.service.settings import DEFAULT_LOG_STORAGE_BYTES, DEFAULT_NODE_TIMEOUT_SECONDS, Settings
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.lean_import import import_nats
+from benchfleet_proto.logging_setup import configure_logging
+from benchfleet_proto.settings import declare_settings, fill_settings
+from benchfleet_proto.units import MIB, format_duration, format_size, parse_duration, parse_size
+
+EXAMPLES = [
+    "benchfleet controller --server nats://127.0.0.1:4222 --state-dir ./controller",
+    "benchfleet controller --config /etc/benchfleet/controller.toml",
+]
+MIN_NODE_TIMEOUT_SECONDS = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--server", metavar="URL", help="the NATS server, or several, comma-separated")
+    add("--creds", metavar="FILE", help="the controller's credentials")
+    add("--state-dir", metavar="DIR", type=Path, help="for its index, which can be deleted at any time")
+    add(
+        "--node-timeout",
+        metavar="TIME",
+        type=parse_duration,
+        default=DEFAULT_NODE_TIMEOUT_SECONDS,
+        help=f"the silence after which a node is lost (default: {format_duration(DEFAULT_NODE_TIMEOUT_SECONDS)})",
+    )
+    add("--replicas", type=int, choices=[1, 3, 5], help="copies of each stream (default: 3 on a NATS cluster, else 1)")
+    add(
+        "--log-storage",
+        metavar="SIZE",
+        type=parse_size,
+        help=f"room for logs in the broker (default: {format_size(DEFAULT_LOG_STORAGE_BYTES)}, or half of its room)",
+    )
+    add("--rules", metavar="FILE", type=Path, action="append", help="a file of the site's diagnosis rules; repeatable")
+    declare_settings(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    fill_settings(args)
+    configure_logging()
+    import_nats()
+    import uvloop
+
+    from benchfleet.diagnosis import RuleBook
+    from benchfleet.metrics import MetricReader
+    from benchfleet.service.daemon import Controller
+    from benchfleet_proto.connection import server_urls
+    from benchfleet_proto.credentials import read_credentials
+
+    credentials = read_credentials(args.creds) if args.creds else None
+    servers = args.server or (credentials and credentials.server)
+    if not servers or not args.state_dir:
+        raise InputError("the controller needs --server and --state-dir; for a local cluster use `benchfleet up`")
+    server_urls(servers)
+    if args.node_timeout < MIN_NODE_TIMEOUT_SECONDS:
+        raise InputError(f"--node-timeout must be at least {format_duration(MIN_NODE_TIMEOUT_SECONDS)}")
+    if args.log_storage is not None and args.log_storage < MIB:
+        raise InputError("--log-storage must be at least 1MiB")
+    settings = Settings(
+        state_dir=args.state_dir.expanduser(),
+        node_timeout=args.node_timeout,
+        replicas=args.replicas,
+        log_storage=args.log_storage,
+    )
+    # The first reader compiles its patterns, which would otherwise delay the first job.
+    MetricReader().feed(b"\n")
+    uvloop.run(Controller(servers, credentials, settings, RuleBook.load(args.rules or ())).run())
+    return 0

@@ -1,0 +1,1 @@
+"""The controller: the I/O around the scheduler core."""

@@ -1,0 +1,134 @@
+"""The controller process: connect, stand by, lead, and start over whenever a term ends."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+import structlog
+
+from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.diagnosis import RuleBook
+from benchfleet.service.index import Index
+from benchfleet.service.lease import Lease
+from benchfleet.service.recovery import Recovered, recover
+from benchfleet.service.settings import Settings
+from benchfleet.service.streams import ensure_streams
+from benchfleet.service.term import Term
+from benchfleet.tasks import run_until_one_ends
+from benchfleet_proto import notify, subjects
+from benchfleet_proto.connection import BUS_ERRORS, Connection
+from benchfleet_proto.credentials import Credentials
+from benchfleet_proto.errors import AccessError, InputError, UnreachableError
+
+RETRY_SECONDS = 0.25
+RELEASE_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+class Controller:
+    def __init__(self, servers: str, credentials: Credentials | None, settings: Settings, book: RuleBook) -> None:
+        self._servers, self._credentials, self._settings, self._book = servers, credentials, settings, book
+        self._connection: Connection | None = None
+        self._previous: Recovered | None = None
+        self._last_complaint = ""
+
+    async def run(self) -> None:
+        """Until SIGTERM or SIGINT."""
+        stop = asyncio.Event()
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+        with (
+            _own_folder(self._settings.state_dir) as holder,
+            contextlib.closing(Index(self._settings.state_dir)) as index,
+        ):
+            lease = Lease(holder)
+            notify.ready()
+            try:
+                await run_until_one_ends(self._serve(index, lease), notify.watchdog(), stop.wait())
+            finally:
+                if self._connection:
+                    with contextlib.suppress(*BUS_ERRORS, JetStreamError):
+                        await asyncio.wait_for(lease.release(self._connection.nats), RELEASE_SECONDS)
+                    await self._connection.close()
+
+    async def _serve(self, index: Index, lease: Lease) -> None:
+        while True:
+            try:
+                await self._take_turn(index, lease)
+            except Exception as error:
+                self._absorb(error, index)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _take_turn(self, index: Index, lease: Lease) -> None:
+        connection = await self._connect()
+        nats = connection.nats
+        await ensure_streams(nats, self._settings)
+        while True:
+            # A standby keeps its index warm, so that a takeover does not wait for it.
+            await index.catch_up(nats)
+            if await lease.try_to_take(nats):
+                break
+            self._complain("standing_by", "another controller is active")
+            await asyncio.sleep(RETRY_SECONDS)
+        await run_until_one_ends(lease.keep(nats), self._lead(connection, index, lease))
+
+    async def _lead(self, connection: Connection, index: Index, lease: Lease) -> None:
+        self._previous = await recover(connection.nats, index, self._previous)
+        self._last_complaint = ""
+        await Term(connection, self._settings, self._book, index, lease, self._previous).run()
+
+    async def _connect(self) -> Connection:
+        """A new connection for each term: the old one may still hold writes that it buffered during an outage."""
+        if self._connection:
+            await self._connection.close()
+        self._connection = None
+        connection = Connection(
+            self._servers, self._credentials, name="benchfleet controller", inbox_prefix=subjects.CONTROLLER_INBOX
+        )
+        await connection.open()
+        self._connection = connection
+        return connection
+
+    def _absorb(self, error: BaseException, index: Index) -> None:
+        if self._connection and self._connection.denied:
+            raise AccessError(f"these credentials are not a controller's ({self._connection.denied}); check --creds")
+        if isinstance(error, AccessError | InputError):
+            raise error
+        if isinstance(error, sqlite3.DatabaseError):
+            self._complain("index_failed", str(error))
+            with contextlib.suppress(OSError, sqlite3.Error):
+                index.close()
+                index.reset()
+        elif isinstance(error, (*BUS_ERRORS, JetStreamError, UnreachableError)):
+            self._complain("interrupted", str(error) or type(error).__name__)
+        else:
+            log.error("bug", exc_info=error)
+
+    def _complain(self, event: str, why: str) -> None:
+        if why != self._last_complaint:
+            log.warning(event, why=why)
+        self._last_complaint = why
+
+
+@contextlib.contextmanager
+def _own_folder(folder: Path) -> Iterator[str]:
+    """Lock the state folder. Yields a lease holder's name that only a restart on this folder shares."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the state folder: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another controller uses {folder}; give each its own --state-dir") from None
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        stat = os.fstat(lock.fileno())
+        yield f"{os.uname().nodename} {boot} {stat.st_dev}:{stat.st_ino}"

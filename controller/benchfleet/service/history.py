@@ -1,0 +1,91 @@
+"""Looking jobs and submissions up, wherever they are: live, journalled but not yet published, or in the index."""
+
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+
+from benchfleet import ranges
+from benchfleet.scheduler.facts import Submitted
+from benchfleet.scheduler.state import State
+from benchfleet.scheduler.views import JobViews
+from benchfleet.service.index import Index
+from benchfleet.service.record_size import encode_record
+from benchfleet_proto.api import IdRange
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.record import JobRecord
+
+
+class History:
+    def __init__(self, state: State, index: Index) -> None:
+        self._state = state
+        self._index = index
+
+    def resolve(self, selectors: Sequence[str], owner: str, own_names_only: bool) -> list[IdRange]:
+        words = [word for selector in selectors for word in re.split(r"[,\s]+", selector.strip()) if word]
+        if not words:
+            raise InputError("no job is named; give an id (17), a range (17-40), a submission (@17) or a name")
+        return ranges.merged(found for word in words for found in self._resolve(word, owner, own_names_only))
+
+    def result(self, job: int) -> JobRecord | None:
+        unpublished = (record for record in self._state.results.items if record.id == job)
+        return self._index.record(job) or next(unpublished, None)
+
+    def records(self, wanted: Sequence[IdRange]) -> Iterator[tuple[int, bytes]]:
+        """Ids and JSON, in order. Lazy, since a page takes only the first few."""
+        views = JobViews(self._state.fleet)
+        live = ((job.id, encode_record(views.record(job))) for job in self._state.jobs_in(wanted))
+        recent = sorted(
+            (record.id, record) for record in self._state.results.items if ranges.contains(wanted, record.id)
+        )
+        unpublished = ((number, encode_record(record)) for number, record in recent)
+        stored = (row for first, last in wanted for row in self._index.between(first, last))
+        previous = None
+        for number, body in heapq.merge(live, unpublished, stored, key=lambda row: row[0]):
+            if number != previous:
+                yield number, body
+            previous = number
+
+    def latest(self, limit: int) -> list[IdRange]:
+        state = self._state
+        ids = {*heapq.nlargest(limit, state.jobs), *(record.id for record in state.results.items)}
+        return ranges.ranges_of(heapq.nlargest(limit, ids.union(self._index.latest_ids(limit))))
+
+    def submission_of(self, job: int) -> Submitted | None:
+        if live := self._state.jobs.get(job):
+            return live.submission.submitted
+        known = [*self._state.specs.items, self._index.submission_at_or_before(job)]
+        return next((found for found in known if found and found.id <= job < found.id + max(found.count, 1)), None)
+
+    def latest_submission(self, name: str, owner: str | None) -> Submitted | None:
+        for submitted in reversed(self._state.specs.items):
+            if submitted.spec.name == name and owner in (None, submitted.origin.owner):
+                return submitted
+        return self._index.latest_submission(name, owner)
+
+    def _resolve(self, word: str, owner: str, own_names_only: bool) -> list[IdRange]:
+        if numbers := re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word):
+            first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+            found = ranges.merged([(max(first, 1), min(last, self._state.next_id - 1))])
+            if next(self.records(found), None):
+                return found
+            if not self.latest_submission(word, None):
+                raise InputError(f"there is no job {word}; `benchfleet jobs` lists them")
+        if number := re.fullmatch(r"@([0-9]{1,15})", word):
+            if submitted := self.submission_of(int(number[1])):
+                return ids_of(submitted)
+            raise InputError(f"there is no submission {word}; `benchfleet jobs` lists them")
+        if submitted := self.latest_submission(word, owner):
+            return ids_of(submitted)
+        if (submitted := self.latest_submission(word, None)) is None:
+            raise InputError(
+                f"there is no job named {word!r}; give an id (17), a range (17-40), a submission (@17) or a name"
+            )
+        if own_names_only:
+            raise InputError(
+                f"{word!r} belongs to {submitted.origin.owner}; to reach it all the same, say @{submitted.id}"
+            )
+        return ids_of(submitted)
+
+
+def ids_of(submitted: Submitted) -> list[IdRange]:
+    return ranges.merged([(submitted.id, submitted.id + submitted.count - 1), *submitted.reused])

@@ -1,0 +1,138 @@
+"""Finished jobs and past submissions, in SQLite. The streams are the truth: this file can be deleted at any time."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import structlog
+from nats.aio.client import Client
+
+from benchfleet.bus import jetstream
+from benchfleet.bus.reader import StreamReader
+from benchfleet.scheduler.facts import Submitted
+from benchfleet_proto import FORMAT_VERSION, subjects
+from benchfleet_proto.record import JobRecord
+
+FILE_NAME = "index-1.sqlite"
+"""A release that changes the tables changes this name, and so rebuilds."""
+ROWS_PER_COMMIT = 2000
+
+_TABLES = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, record BLOB);
+CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (name);
+CREATE TABLE IF NOT EXISTS submissions (id INTEGER PRIMARY KEY, count INTEGER, name TEXT, owner TEXT, body BLOB);
+CREATE INDEX IF NOT EXISTS submissions_by_name ON submissions (name);
+CREATE TABLE IF NOT EXISTS positions (stream TEXT PRIMARY KEY, created TEXT, seq INTEGER);
+"""
+
+log = structlog.get_logger()
+
+
+class _JobKey(msgspec.Struct):
+    id: int
+    name: str
+
+
+class _StoredSpec(msgspec.Struct):
+    version: int
+    submitted: Submitted
+
+
+def pack_submission(submitted: Submitted) -> bytes:
+    """As the specs stream stores it."""
+    return zlib.compress(msgspec.msgpack.encode(_StoredSpec(FORMAT_VERSION, submitted)), 1)
+
+
+def _unpack_submission(body: bytes) -> Submitted:
+    return msgspec.msgpack.decode(zlib.decompress(body), type=_StoredSpec).submitted
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE_NAME
+        try:
+            self._db = self._open()
+        except sqlite3.DatabaseError:
+            self.reset()
+
+    def reset(self) -> None:
+        for suffix in ("", "-wal", "-shm"):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._db = self._open()
+
+    def close(self) -> None:
+        self._db.close()
+
+    async def catch_up(self, nats: Client) -> None:
+        for stream, subject in ((subjects.SPECS_STREAM, subjects.SPECS), (subjects.RESULTS_STREAM, subjects.RESULTS)):
+            info = await jetstream.stream_info(nats, stream)
+            row = self._db.execute("SELECT created, seq FROM positions WHERE stream = ?", [stream]).fetchone()
+            seq = row[1] if row and row[0] == info.created and row[1] <= info.state.last_seq else 0
+            if row != (info.created, seq):
+                with self._db:
+                    self._db.execute("REPLACE INTO positions VALUES (?, ?, ?)", [stream, info.created, seq])
+            if seq == info.state.last_seq:
+                continue
+            async with StreamReader(nats, stream, f"{subject}.>", seq + 1) as reader:
+                bodies = []
+                async for message in reader.backlog():
+                    bodies.append(message.data)
+                    if len(bodies) == ROWS_PER_COMMIT:
+                        self.add(stream, bodies, message.seq)
+                        bodies = []
+                self.add(stream, bodies, reader.next_seq - 1)
+
+    def add(self, stream: str, bodies: Sequence[bytes], last_seq: int) -> None:
+        with self._db:
+            for body in bodies:
+                try:
+                    if stream == subjects.RESULTS_STREAM:
+                        key = msgspec.json.decode(body, type=_JobKey)
+                        self._db.execute("REPLACE INTO jobs VALUES (?, ?, ?)", [key.id, key.name, body])
+                    else:
+                        found = _unpack_submission(body)
+                        row = [found.id, found.count, found.spec.name, found.origin.owner, body]
+                        self._db.execute("REPLACE INTO submissions VALUES (?, ?, ?, ?, ?)", row)
+                except (msgspec.MsgspecError, zlib.error, OverflowError) as error:
+                    log.warning("stored_message_skipped", stream=stream, error=str(error))
+            self._db.execute("UPDATE positions SET seq = ? WHERE stream = ?", [last_seq, stream])
+
+    def highest_id(self) -> int:
+        (job,) = self._db.execute("SELECT max(id) FROM jobs").fetchone()
+        last = self._db.execute("SELECT id + max(count, 1) - 1 FROM submissions ORDER BY id DESC LIMIT 1").fetchone()
+        return int(max(job or 0, last[0] if last else 0))
+
+    def record(self, job: int) -> JobRecord | None:
+        return next((msgspec.json.decode(body, type=JobRecord) for _, body in self.between(job, job)), None)
+
+    def between(self, first: int, last: int) -> Iterator[tuple[int, bytes]]:
+        return self._db.execute("SELECT id, record FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", [first, last])
+
+    def named(self, name: str) -> Iterator[bytes]:
+        """The records of every submission of that name, oldest first."""
+        return (body for (body,) in self._db.execute("SELECT record FROM jobs WHERE name = ? ORDER BY id", [name]))
+
+    def latest_ids(self, limit: int) -> list[int]:
+        return [job for (job,) in self._db.execute("SELECT id FROM jobs ORDER BY id DESC LIMIT ?", [limit])]
+
+    def submission_at_or_before(self, job: int) -> Submitted | None:
+        return self._submission("id <= ?", [job])
+
+    def latest_submission(self, name: str, owner: str | None) -> Submitted | None:
+        return self._submission("name = ? AND owner = coalesce(?, owner)", [name, owner])
+
+    def _submission(self, condition: str, values: Sequence[object]) -> Submitted | None:
+        row = self._db.execute(
+            f"SELECT body FROM submissions WHERE {condition} ORDER BY id DESC LIMIT 1", values
+        ).fetchone()
+        return _unpack_submission(row[0]) if row else None
+
+    def _open(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self._path)
+        db.executescript(_TABLES)
+        return db

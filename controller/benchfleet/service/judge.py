@@ -1,0 +1,186 @@
+"""What an attempt's exits and logs amount to. Host evidence outranks how it was stopped, which outranks text."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from benchfleet.diagnosis import RuleBook
+from benchfleet.metrics import missing_metrics, run_checks
+from benchfleet.scheduler.attempts import Verdict
+from benchfleet.scheduler.jobs import Attempt
+from benchfleet.service.watch import RankWatch, StepWatch
+from benchfleet_proto.messages import Exit
+from benchfleet_proto.record import Diagnosis, Metric, StepRecord
+from benchfleet_proto.spec import Step
+from benchfleet_proto.units import format_size
+
+MAX_EVIDENCE_CHARACTERS = 500
+_CATEGORY_OF_STOP = {"timeout": "timeout", "not_ready": "timeout", "stalled": "stalled", "hung": "gpu_hang"}
+
+
+class _Run(NamedTuple):
+    """One step on one rank."""
+
+    rank: int
+    position: int
+    spec: Step
+    record: StepRecord
+    watch: StepWatch
+
+
+def judge(attempt: Attempt, watches: Sequence[RankWatch], book: RuleBook) -> Verdict:
+    return _Case(attempt, watches, book).verdict()
+
+
+class _Case:
+    def __init__(self, attempt: Attempt, watches: Sequence[RankWatch], book: RuleBook) -> None:
+        self._attempt, self._watches, self._book = attempt, watches, book
+        self._spec = attempt.job.spec
+        self._exits = dict(sorted(attempt.exits.items()))
+        self._runs = [
+            _Run(rank, index, *parts)
+            for rank, report in self._exits.items()
+            for index, parts in enumerate(zip(self._spec.steps, report.steps, watches[rank].steps, strict=False))
+        ]
+        for watch in watches:
+            for step in watch.steps:
+                step.finish()
+        self._warnings: list[str] = []
+
+    def verdict(self) -> Verdict:
+        failed = [rank for rank, report in self._exits.items() if report.stop or report.failed_step is not None]
+        first = self._attempt.first_failure
+        rank = first if first in failed else next(iter(failed), None)
+        metrics = list(self._metrics())
+        if rank is None:
+            diagnosis = self._hidden_failure() or self._bad_results(metrics)
+            exit_code: int | None = 0
+        else:
+            report = self._exits[rank]
+            diagnosis = self._failure(rank, report)
+            exit_code = report.steps[report.failed_step].exit_code if report.failed_step is not None else None
+        diagnosis = self._host_evidence(diagnosis) or diagnosis
+        environment: dict[str, object] = {}
+        for step in self._watches[0].steps:
+            environment |= step.finish().environment
+        if len(self._spec.steps) > 1 and self._exits[0].steps:
+            metrics.append(_wall_time(self._exits[0].seconds, None))
+        warnings = list(dict.fromkeys([*self._notes(), *self._warnings]))
+        return Verdict(diagnosis, exit_code, metrics, warnings, environment)
+
+    def _failure(self, rank: int, report: Exit) -> Diagnosis:
+        # The other ranks of a gang notice a dead host long before the controller does.
+        if (lost := next((rank for rank, other in self._exits.items() if other.stop == "lost"), None)) is not None:
+            return self._named("node_lost", "agent.lost", self._exits[lost].detail or "the attempt was lost", lost)
+        culprit = next((run for run in self._runs if (run.rank, run.position) == (rank, report.failed_step)), None)
+        if report.stop == "start_failed" or culprit is None:
+            category = _CATEGORY_OF_STOP.get(
+                report.stop or "", "user_error" if report.stop == "start_failed" else "unknown"
+            )
+            return self._named(category, f"agent.{report.stop}", report.detail, rank, culprit)
+        suspects = [culprit, *(run for run in self._runs if run is not culprit and self._ran_at_the_end(run))]
+        scanners = [run.watch.scanner for run in suspects]
+        if report.stop in _CATEGORY_OF_STOP:
+            # A job may have caught an error and gone on until its time was up.
+            trusts_text = report.stop != "timeout" or any(scanner.hung for scanner in scanners)
+            if trusts_text and (cause := self._book.cause(scanners)):
+                return _located(cause[0], suspects[cause[1]])
+            return self._named(_CATEGORY_OF_STOP[report.stop], f"agent.{report.stop}", report.detail, rank, culprit)
+        diagnosis, position = self._book.diagnose(scanners, culprit.record.exit_code)
+        fault = culprit.watch.finish().fault
+        if fault and fault.category == "wrong_result" and diagnosis.category in ("unknown", "crash"):
+            return self._named(fault.category, fault.rule, fault.evidence, rank, culprit)
+        if diagnosis.category == "none":
+            evidence = report.detail or f"step {culprit.spec.name} ended before the steps that need it"
+            return self._named("crash", "agent.step_ended", evidence, rank, culprit)
+        return _located(diagnosis, suspects[position or 0])
+
+    def _ran_at_the_end(self, run: _Run) -> bool:
+        return run.spec.background or run.position == self._exits[run.rank].failed_step
+
+    def _hidden_failure(self) -> Diagnosis | None:
+        """Exit codes lie: a wrapper can exit 0 after a GPU hang."""
+        for run in self._runs:
+            if run.record.state != "succeeded":
+                continue
+            diagnosis, fault = self._book.diagnose([run.watch.scanner], 0)[0], run.watch.finish().fault
+            # Only the first rank of a gang prints results.
+            if diagnosis.category == "none" and fault and (run.rank == 0 or fault.category != "no_result"):
+                diagnosis = self._named(fault.category, fault.rule, fault.evidence, run.rank, run)
+            if diagnosis.category == "none":
+                continue
+            if diagnosis.action != "none" and run.spec.on_error == "stop":
+                return _located(diagnosis, run)
+            self._warnings.append(f"step {run.spec.name} showed {diagnosis.category}: {diagnosis.evidence}")
+        return None
+
+    def _bad_results(self, metrics: list[Metric]) -> Diagnosis | None:
+        if missing := missing_metrics(self._spec.metrics, metrics):
+            return self._named("no_result", "metrics.missing", f"no line matched the metric {', '.join(missing)}", 0)
+        skipped = {run.spec.name for run in self._runs if run.rank == 0 and run.record.state == "skipped"}
+        failures = run_checks(self._spec.checks, metrics, skipped)
+        fatal = next((failure for failure in failures if failure.fatal), None)
+        self._warnings += [failure.text for failure in failures if failure is not fatal]
+        return self._named("wrong_result", "checks.failed", fatal.text, 0) if fatal else None
+
+    def _host_evidence(self, from_text: Diagnosis | None) -> Diagnosis | None:
+        seen = [(evidence, rank) for rank, report in self._exits.items() for evidence in report.evidence]
+        seen.sort(key=lambda pair: (not pair[0].quarantine, self._book.action(pair[0].category) != "retry_elsewhere"))
+        if seen and (from_text or seen[0][0].category in ("gpu_hardware", "gpu_hang")):
+            (evidence, rank), *seen = seen
+            found = self._named(evidence.category, evidence.rule, evidence.text, rank)
+            signals = (from_text.signals if from_text else {}) | found.signals
+            diagnosis = replace(found, advice=evidence.advice or found.advice, signals=signals)
+        else:
+            diagnosis = None
+        self._warnings += [f"the host reported: {evidence.text}" for evidence, _ in seen]
+        return diagnosis
+
+    def _metrics(self) -> Iterator[Metric]:
+        for spec, watch in zip(self._spec.steps, self._watches[0].steps, strict=True):
+            yield from (replace(metric, step=spec.name) for metric in watch.finish().metrics)
+        for run in self._runs:
+            if run.rank == 0 and run.record.exit_code is not None:
+                yield _wall_time(run.record.seconds, run.spec.name)
+                if (peak := run.record.peak_memory) is not None:
+                    yield Metric(
+                        name="peak_memory", value=peak, unit="B", better="lower", tool="benchfleet", step=run.spec.name
+                    )
+
+    def _notes(self) -> Iterator[str]:
+        for run in self._runs:
+            name, record = run.spec.name, run.record
+            if record.state == "skipped" and run.rank == 0 and run.spec.when:
+                yield f"step {name} was skipped: its `when` does not hold for this cell"
+            elif record.state == "failed" and run.position != self._exits[run.rank].failed_step:
+                yield f"step {name} failed with exit code {record.exit_code}, and the job went on"
+            if record.dropped_bytes:
+                yield f"{format_size(record.dropped_bytes)} were left out of the log of step {name}"
+            if record.log_bytes > run.watch.length:
+                missing = format_size(record.log_bytes - run.watch.length)
+                yield f"the broker did not store the last {missing} of the log of step {name}"
+            if run.rank == 0:
+                yield from run.watch.finish().warnings
+        if (placement := self._attempt.record.placement) and placement.code == "same_node_moved":
+            yield placement.text
+
+    def _named(self, category: str, rule: str, evidence: str, rank: int, run: _Run | None = None) -> Diagnosis:
+        return Diagnosis(
+            category=category,
+            action=self._book.action(category),
+            rule=rule,
+            evidence=evidence[:MAX_EVIDENCE_CHARACTERS] or None,
+            signals={category: 1},
+            advice=self._book.advice(category),
+            rank=rank,
+            step=run.spec.name if run else None,
+        )
+
+
+def _located(diagnosis: Diagnosis, run: _Run) -> Diagnosis:
+    return replace(diagnosis, rank=run.rank, step=run.spec.name)
+
+
+def _wall_time(seconds: float, step: str | None) -> Metric:
+    return Metric(name="wall_time", value=round(seconds, 6), unit="s", better="lower", tool="benchfleet", step=step)

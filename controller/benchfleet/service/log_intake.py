@@ -1,0 +1,158 @@
+"""Reading logs as they arrive, and holding a rank's exit back until its log is whole."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+from nats.aio.client import Client
+
+from benchfleet.bus.chunks import decode_chunk
+from benchfleet.bus.reader import Stored, StreamReader
+from benchfleet.diagnosis import RuleBook
+from benchfleet.scheduler.attempts import Verdict
+from benchfleet.scheduler.core import Core
+from benchfleet.scheduler.jobs import Attempt
+from benchfleet.service.judge import judge
+from benchfleet.service.watch import RankWatch
+from benchfleet.tasks import run_until_one_ends
+from benchfleet_proto import subjects
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.messages import Exit
+from benchfleet_proto.units import KIB
+
+PARALLEL_REREADS = 4
+ASK_AGAIN_SECONDS = 2.0
+BLOCKED_LOG_SECONDS = 10.0
+"""How long an attempt's end waits for room in a full log stream."""
+MISSING_LOG_SECONDS = 60.0
+"""How long it waits for a log that the agent, though alive, does not send."""
+YIELD_AFTER_BYTES = 64 * KIB
+
+
+class LogWatches:
+    """The watches of running attempts, and the verdicts that they lead to."""
+
+    def __init__(self, book: RuleBook) -> None:
+        self._book = book
+        self._by_token: dict[str, tuple[RuleBook, list[RankWatch]]] = {}
+
+    def of(self, attempt: Attempt) -> list[RankWatch]:
+        if attempt.token not in self._by_token:
+            spec, book = attempt.job.spec, self._book
+            try:
+                book = book.extended(spec.rules, spec.actions) if spec.rules or spec.actions else book
+            except InputError:
+                book = self._book  # They were accepted under other site rules, which now clash with them.
+            self._by_token[attempt.token] = book, [RankWatch(book, spec, attempt.started) for _ in attempt.record.nodes]
+        return self._by_token[attempt.token][1]
+
+    def judge(self, attempt: Attempt) -> Verdict:
+        watches = self.of(attempt)
+        return judge(attempt, watches, self._by_token[attempt.token][0])
+
+    def running_bytes(self) -> int:
+        return sum(sum(watch.lengths) for _, watches in self._by_token.values() for watch in watches)
+
+    def forget(self, token: str) -> None:
+        self._by_token.pop(token, None)
+
+
+class LogIntake:
+    def __init__(
+        self, nats: Client, core: Core, watches: LogWatches, touch: Callable[[], None], drop: Callable[[str, str], None]
+    ) -> None:
+        self.bytes_read = 0
+        self._nats = nats
+        self._core = core
+        self._watches = watches
+        self._touch = touch
+        self._drop = drop
+        self._to_reread: dict[tuple[str, str], None] = {}
+        self._reread_wanted = asyncio.Event()
+
+    async def run(self, start: int) -> None:
+        """One reader follows the whole stream. What was stored before `start` is read attempt by attempt."""
+        for attempt in self._core.state.attempts.values():
+            for share in attempt.record.nodes:
+                self.reread(share.node, attempt.token)
+        await run_until_one_ends(self._follow(start), *(self._keep_rereading() for _ in range(PARALLEL_REREADS)))
+
+    async def _follow(self, start: int) -> None:
+        async with StreamReader(self._nats, subjects.LOGS_STREAM, f"{subjects.LOGS}.>", start) as reader:
+            while True:
+                for message in await reader.read():
+                    self.bytes_read += len(message.data)
+                    await self._take(message, live=True)
+
+    def reread(self, node: str, token: str) -> None:
+        self._to_reread[node, token] = None
+        self._reread_wanted.set()
+
+    def hear_exit(self, node: str, report: Exit) -> None:
+        """Agents repeat an exit with every beat, so each repeat is a moment to look after a log that is short."""
+        if (watch := self._watch(node, report.token)) is None:
+            self._core.rank_ended(node, report)
+            return
+        now = self._core.state.now
+        repeated, watch.exit = watch.exit is not None, report
+        if not repeated:
+            watch.progressed = now
+        patience = BLOCKED_LOG_SECONDS if report.log_blocked else MISSING_LOG_SECONDS
+        if not watch.lacks(report.steps) or now - watch.progressed > patience:
+            self._core.rank_ended(node, report)
+        elif repeated:
+            self.reread(node, report.token)
+
+    def _watch(self, node: str, token: str) -> RankWatch | None:
+        found = self._core.running(node, token)
+        return self._watches.of(found[0])[found[1]] if found else None
+
+    async def _take(self, message: Stored, live: bool) -> None:
+        node, token = subjects.sender(message.subject), message.subject.rpartition(".")[2]
+        if (watch := self._watch(node, token)) is None:
+            return
+        try:
+            chunk = decode_chunk(message.data)
+            if chunk.step >= len(watch.steps):
+                raise msgspec.ValidationError(f"there is no step {chunk.step}")
+        except msgspec.MsgspecError as error:
+            self._drop(message.subject, str(error))
+            return
+        self._touch()
+        if watch.feed(chunk, message.time, self._core.state.now):
+            self._core.suspect_hang(node, token, sum(watch.lengths))
+        if watch.exit and not watch.lacks(watch.exit.steps):
+            self._core.rank_ended(node, watch.exit)
+        elif live and chunk.offset > watch.steps[chunk.step].length:
+            self.reread(node, token)
+        if len(message.data) >= YIELD_AFTER_BYTES:
+            await asyncio.sleep(0)
+
+    async def _keep_rereading(self) -> None:
+        while True:
+            await self._reread_wanted.wait()
+            waiting = (key for key in self._to_reread if not (watch := self._watch(*key)) or not watch.rereading)
+            if (key := next(waiting, None)) is None:
+                self._reread_wanted.clear()
+                continue
+            del self._to_reread[key]
+            if watch := self._watch(*key):
+                await self._read_again(*key, watch)
+                self._reread_wanted.set()
+
+    async def _read_again(self, node: str, token: str, watch: RankWatch) -> None:
+        watch.rereading = True
+        async with StreamReader(
+            self._nats, subjects.LOGS_STREAM, subjects.log(node, token), watch.reread_from
+        ) as reader:
+            async for message in reader.backlog():
+                await self._take(message, live=False)
+            watch.reread_from = reader.next_seq
+        watch.rereading = False
+        self._touch()
+        now = self._core.state.now
+        short = watch.exit and not watch.exit.log_blocked and watch.lacks(watch.exit.steps)
+        settled = (node, token) not in self._to_reread and self._watch(node, token)
+        if settled and (watch.has_gap or short) and now - watch.asked_again >= ASK_AGAIN_SECONDS:
+            watch.asked_again = now
+            self._core.ask_for_log(node, token, watch.lengths)

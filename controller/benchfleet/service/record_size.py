@@ -1,0 +1,42 @@
+"""Keeping a job's record small enough for one message."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from benchfleet_proto.record import MAX_RECORD_BYTES, JobRecord
+from benchfleet_proto.units import format_size
+
+SHORTENED = f"details were left out to keep this record under {format_size(MAX_RECORD_BYTES)}; the log has them"
+MAX_WARNINGS = 20
+MAX_TEXT = 1000
+
+
+def encode_record(record: JobRecord) -> bytes:
+    body = msgspec.json.encode(record)
+    shorter = _ever_shorter(record)
+    while len(body) > MAX_RECORD_BYTES:
+        body = msgspec.json.encode(next(shorter))
+    return body
+
+
+def _ever_shorter(record: JobRecord) -> Iterator[JobRecord]:
+    """What is least missed goes first."""
+    earlier, last = record.attempts[:-1], record.attempts[-1:]
+    earlier = [replace(attempt, metrics=[], telemetry=[]) for attempt in earlier]
+    warnings = [*(warning[:MAX_TEXT] for warning in record.warnings[:MAX_WARNINGS]), SHORTENED]
+    record = replace(record, attempts=earlier + last, command=None, warnings=warnings)
+    yield record
+    record = replace(
+        record,
+        attempts=[replace(attempt, steps=[]) for attempt in earlier]
+        + [replace(attempt, steps=[step for step in attempt.steps if step.rank == 0]) for attempt in last],
+    )
+    yield record
+    while record.metrics:
+        record = replace(record, metrics=record.metrics[: len(record.metrics) * 3 // 4])
+        yield record
+    record = replace(record, attempts=[replace(attempt, telemetry=[]) for attempt in record.attempts[-1:]])
+    yield record
+    yield replace(record, attempts=[], params={}, environment={})

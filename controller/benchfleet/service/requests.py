@@ -1,0 +1,168 @@
+"""Answering clients. An answer is sent only after the facts behind it are stored."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import assert_never
+
+import msgspec
+from msgspec.structs import replace
+
+from benchfleet import ranges
+from benchfleet.diagnosis import RuleBook
+from benchfleet.jobfile import validate_spec
+from benchfleet.metrics import check_patterns
+from benchfleet.scheduler import submissions
+from benchfleet.scheduler.core import Core
+from benchfleet.scheduler.expansion import jobs_of
+from benchfleet.scheduler.facts import Submitted
+from benchfleet.scheduler.views import node_view
+from benchfleet.service.history import History
+from benchfleet.service.journal import Journal
+from benchfleet_proto import __version__, api
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.spec import JobSpec, Matrix, Params
+from benchfleet_proto.units import KIB
+
+PAGE_BYTES = 384 * KIB
+"""With one more record of the largest size, a page still fits in a message."""
+MAX_RANGES_IN_REPLY = 20_000
+
+
+class _RawPage(msgspec.Struct):
+    """`api.JobPage`, with the stored JSON passed through."""
+
+    records: list[msgspec.Raw]
+    more: bool
+
+
+def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> None:
+    """With `params`, the spec is that of one cell, as agents get it."""
+    validate_spec(replace(spec, matrix=Matrix(axes={"cell": [params]})) if params else spec)
+    check_patterns(spec.metrics)
+    if spec.rules or spec.actions:
+        book.extended(spec.rules, spec.actions)
+
+
+class Requests:
+    def __init__(
+        self, core: Core, history: History, book: RuleBook, journal: Journal, dropped: Callable[[], int]
+    ) -> None:
+        self._core = core
+        self._state = core.state
+        self._history = history
+        self._book = book
+        self._journal = journal
+        self._dropped = dropped
+
+    def answer(self, request: api.AnyRequest) -> object:
+        """Raises `InputError` before it changes anything."""
+        match request:
+            case api.Submit():
+                return self._repeated(request.key) or self._submit(request)
+            case api.Retry():
+                return self._repeated(request.key) or self._retry(request)
+            case api.Resolve():
+                return self._history.resolve(request.selectors, request.owner, request.own_names_only)
+            case api.ListJobs():
+                return self._list_jobs(request)
+            case api.Unfinished():
+                return self._progress(ranges.merged(request.ranges))
+            case api.Cancel():
+                return _coarse(self._core.cancel(ranges.merged(request.ranges), request.owner))
+            case api.ListNodes():
+                return self._list_nodes(request.after)
+            case api.SetDrained(drained=True):
+                return node_view(self._core.drain(request.node, request.gpu, request.reason or "drained"))
+            case api.SetDrained():
+                return node_view(self._core.resume(request.node, request.gpu))
+            case api.GetStatus():
+                return self._status()
+            case _:
+                assert_never(request)
+
+    def _repeated(self, key: str) -> api.Receipt | None:
+        submitted = self._history.submission_of(self._state.keys[key]) if key in self._state.keys else None
+        return self._receipt(submitted) if submitted else None
+
+    def _submit(self, request: api.Submit) -> api.Receipt:
+        check_spec(request.spec, self._book)
+        submitted = submissions.draft(self._core.context, request.key, request.spec, request.origin)
+        if request.dry_run:
+            return replace(self._receipt(submitted), pins=submitted.pins)
+        self._core.submit(submitted)
+        return self._receipt(submitted)
+
+    def _retry(self, request: api.Retry) -> api.Receipt:
+        if request.job in self._state.jobs:
+            raise InputError(f"job {request.job} has not ended; wait for it, or cancel it first")
+        old = self._history.submission_of(request.job)
+        position = next(islice(jobs_of(old), request.job - old.id, None), None) if old else None
+        if old is None or position is None:
+            raise InputError(f"job {request.job} has no stored command to run again; submit it anew")
+        _, (_, params, pin) = position
+        resources = replace(old.spec.resources, same_node=())
+        spec, origin = (
+            replace(old.spec, matrix=None, repeat=1, resources=resources),
+            replace(old.origin, owner=request.owner),
+        )
+        submitted = replace(
+            submissions.draft(self._core.context, request.key, spec, origin, params, pin), retry_of=request.job
+        )
+        self._core.submit(submitted)
+        return self._receipt(submitted)
+
+    def _receipt(self, submitted: Submitted) -> api.Receipt:
+        warnings = submissions.warnings(self._state, submitted)
+        return api.Receipt(submission=submitted.id, count=submitted.count, reused=submitted.reused, warnings=warnings)
+
+    def _list_jobs(self, request: api.ListJobs) -> _RawPage:
+        if request.ranges is not None:
+            wanted = request.ranges
+        else:
+            wanted = self._history.latest(request.recent) if request.recent else [(1, self._state.next_id - 1)]
+        page, size = _RawPage([], more=False), 0
+        for _, body in self._history.records(
+            ranges.merged((max(first, request.after + 1), last) for first, last in wanted)
+        ):
+            if size > PAGE_BYTES:
+                page.more = True
+                break
+            page.records.append(msgspec.Raw(body))
+            size += len(body)
+        return page
+
+    def _progress(self, wanted: list[api.IdRange]) -> api.Progress:
+        jobs = list(self._state.jobs_in(wanted))
+        return api.Progress(
+            unfinished=_coarse(ranges.ranges_of(job.id for job in jobs)),
+            running=sum(job.attempt is not None for job in jobs),
+            retried=sum(bool(job.earlier) for job in jobs),
+        )
+
+    def _list_nodes(self, after: str) -> api.NodePage:
+        nodes, size = self._state.fleet.nodes, 0
+        views: list[api.NodeView] = []
+        for name in sorted(name for name in nodes if name > after):
+            if size > PAGE_BYTES:
+                return api.NodePage(views, more=True)
+            views.append(node_view(nodes[name]))
+            size += len(msgspec.json.encode(views[-1]))
+        return api.NodePage(views, more=False)
+
+    def _status(self) -> api.Status:
+        state = self._state
+        return api.Status(
+            controller_version=__version__,
+            cluster=self._journal.cluster,
+            epoch=self._journal.epoch,
+            jobs={"queued": len(state.jobs) - len(state.attempts), "running": len(state.attempts)},
+            nodes_heard=sorted(name for name, node in state.fleet.nodes.items() if node.session),
+            dropped_messages=self._dropped(),
+        )
+
+
+def _coarse(found: list[api.IdRange]) -> list[api.IdRange]:
+    """Past the limit, the last range also covers the gaps after it."""
+    if len(found) <= MAX_RANGES_IN_REPLY:
+        return found
+    return [*found[: MAX_RANGES_IN_REPLY - 1], (found[MAX_RANGES_IN_REPLY - 1][0], found[-1][1])]

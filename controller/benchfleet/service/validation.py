@@ -1,0 +1,39 @@
+"""Checks on agents' messages beyond their types, so that the core sees only what makes sense."""
+
+from msgspec import ValidationError
+
+from benchfleet.scheduler.jobs import Attempt
+from benchfleet_proto.categories import DEFAULT_ACTIONS
+from benchfleet_proto.messages import Exit, Heartbeat
+from benchfleet_proto.topology import link_rank
+
+MAX_GPUS_PER_NODE = 256
+MAX_EVIDENCE = 100
+
+
+def check_beat(beat: Heartbeat) -> None:
+    if beat.inventory is None:
+        return
+    topology = beat.inventory.topology
+    indices = {gpu.index for gpu in topology.gpus}
+    count = len(topology.gpus)
+    if count > MAX_GPUS_PER_NODE or len(indices) != count or min(indices, default=0) < 0:
+        raise ValidationError(f"a node has at most {MAX_GPUS_PER_NODE} GPUs, each with an index of its own")
+    if topology.links and {len(topology.links), *map(len, topology.links)} != {count}:
+        raise ValidationError("the link matrix does not have a row and a column for each GPU")
+    if not all(indices.issuperset(pair) for pair in topology.no_peer_access):
+        raise ValidationError("no_peer_access names a GPU that is not there")
+    try:
+        for link in {link for row in topology.links for link in row}:
+            link_rank(link)
+    except ValueError as error:
+        raise ValidationError("the link matrix has an unknown label") from error
+
+
+def check_exit(report: Exit, attempt: Attempt) -> None:
+    if report.steps and len(report.steps) != len(attempt.job.spec.steps):
+        raise ValidationError("the exit does not list the job's steps")
+    if report.failed_step is not None and report.failed_step >= len(report.steps):
+        raise ValidationError("the failed step is not among the steps")
+    if len(report.evidence) > MAX_EVIDENCE or any(item.category not in DEFAULT_ACTIONS for item in report.evidence):
+        raise ValidationError("the host evidence is too long, or has an unknown category")

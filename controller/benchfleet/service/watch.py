@@ -1,0 +1,72 @@
+"""What the controller has read of one rank's logs."""
+
+from collections.abc import Sequence
+
+from benchfleet.bus.chunks import continuation
+from benchfleet.diagnosis import RuleBook
+from benchfleet.metrics import MetricReader, Reading
+from benchfleet_proto.messages import Exit, LogChunk
+from benchfleet_proto.record import StepRecord
+from benchfleet_proto.spec import JobSpec
+
+LAST_WORDS_SECONDS = 5.0
+"""Output this soon after an unrecoverable signature may be its backtrace. A job that prints later is alive."""
+
+
+class StepWatch:
+    def __init__(self, book: RuleBook, spec: JobSpec) -> None:
+        self.length = 0
+        self.furthest = 0
+        """The end of the furthest chunk seen. Beyond `length` it means that one is missing."""
+        self.scanner = book.scanner()
+        self._metrics = MetricReader(spec.metrics)
+        self._reading: Reading | None = None
+
+    def feed(self, data: bytes) -> None:
+        self.length += len(data)
+        if self._reading is None:
+            self.scanner.feed(data)
+            self._metrics.feed(data)
+
+    def finish(self) -> Reading:
+        if self._reading is None:
+            self.scanner.finish()
+            self._reading = self._metrics.finish()
+        return self._reading
+
+
+class RankWatch:
+    def __init__(self, book: RuleBook, spec: JobSpec, now: float) -> None:
+        self.steps = [StepWatch(book, spec) for _ in spec.steps]
+        self.exit: Exit | None = None
+        """Reported, and waiting for the rest of the log."""
+        self.progressed = now
+        self.reread_from = 1
+        self.rereading = False
+        self.asked_again = -float("inf")
+        self._signature_time = 0.0
+
+    @property
+    def lengths(self) -> list[int]:
+        return [step.length for step in self.steps]
+
+    @property
+    def has_gap(self) -> bool:
+        return any(step.furthest > step.length for step in self.steps)
+
+    def lacks(self, steps: Sequence[StepRecord]) -> int:
+        """How many bytes of the final lengths are still to come."""
+        return sum(max(final.log_bytes - step.length, 0) for final, step in zip(steps, self.steps, strict=False))
+
+    def feed(self, chunk: LogChunk, stored_at: float, now: float) -> bool:
+        """True if silence from here on would mean a hang."""
+        step = self.steps[chunk.step]
+        step.furthest = max(step.furthest, chunk.offset + len(chunk.data))
+        if not (data := continuation(chunk, step.length)):
+            return False
+        hangs = step.scanner.hangs
+        step.feed(data)
+        self.progressed = now
+        if step.scanner.hangs > hangs:
+            self._signature_time = stored_at
+        return stored_at - self._signature_time <= LAST_WORDS_SECONDS and any(s.scanner.hung for s in self.steps)

@@ -1,0 +1,33 @@
+"""Ending asyncio tasks for certain."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+AGAIN_SECONDS = 0.05
+
+
+async def stop_tasks(*tasks: asyncio.Future[Any]) -> None:
+    """Cancel until they end: Python 3.11's `wait_for`, which nats-py uses, loses a cancellation that meets a result."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=AGAIN_SECONDS)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
+    """For loops that should run for ever. The first to end stops the others, and its exception is raised."""
+    tasks = [asyncio.create_task(loop) for loop in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopping = asyncio.ensure_future(stop_tasks(*tasks))
+        # Whoever stops us cancels again and again, and must not leave our tasks behind.
+        interrupted = False
+        while not stopping.done():
+            try:
+                await asyncio.shield(stopping)
+            except asyncio.CancelledError:
+                interrupted = True
+    if interrupted:
+        raise asyncio.CancelledError
+    done.pop().result()
