@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.broker import Broker
+from tests.support.cluster import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,3 +26,11 @@ def broker(tmp_path):
     server = Broker(tmp_path / "broker").start()
     yield server
     server.kill()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Only a broker so far: the test adds the controllers and agents that it needs."""
+    parts = Cluster(tmp_path)
+    yield parts
+    parts.close()

@@ -1,0 +1,37 @@
+"""`benchfleet events`."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from benchfleet.cli.cluster import add_cluster_arguments, with_client
+from benchfleet.cli.output import print_json, printable
+from benchfleet_proto.api import Event
+
+if TYPE_CHECKING:
+    from benchfleet import AsyncClient
+
+EXAMPLES = ["benchfleet events", "benchfleet events --json | jq 'select(.event == \"node.lost\")'"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_cluster_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    return with_client(args, _work)
+
+
+async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
+    async for event in client.events():
+        if args.json:
+            print_json(event)
+        else:
+            print(printable(_line(event)), flush=True)
+    return 0
+
+
+def _line(event: Event) -> str:
+    names = ("job", "submission", "name", "count", "attempt", "state", "category", "node")
+    details = [f"{name}={value}" for name in names if (value := getattr(event, name)) is not None]
+    details += [f"gpus={','.join(map(str, event.gpus))}"] if event.gpus else []
+    return f"{event.time}  {event.event}  {' '.join(details)}" + (f"  {event.reason.text}" if event.reason else "")

@@ -1,0 +1,72 @@
+"""`benchfleet show`."""
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from benchfleet.cli import job_text
+from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_client
+from benchfleet.cli.output import format_table, print_json, printable
+from benchfleet_proto.record import JobRecord
+from benchfleet_proto.spec import param_text
+from benchfleet_proto.units import format_duration
+
+if TYPE_CHECKING:
+    from benchfleet import AsyncClient
+
+EXAMPLES = ["benchfleet show 17", "benchfleet show @17 --json"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_selectors(parser)
+    add_cluster_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    return with_client(args, _work)
+
+
+async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
+    separator = ""
+    async for record in client.iter_jobs(args.selectors):
+        if args.json:
+            print_json(record)
+        else:
+            print(separator + "\n".join(map(printable, _lines(record))))
+            separator = "\n"
+    return 0
+
+
+def _lines(record: JobRecord) -> Iterator[str]:
+    yield f"job {record.id}  {record.name}  {record.state}" + (f": {record.reason.text}" if record.reason else "")
+    retry = f", as a retry of job {record.retry_of}" if record.retry_of else ""
+    yield f"submitted:  by {record.owner} at {record.submitted_at} in @{record.submission}{retry}"
+    if record.command:
+        yield f"command:    {job_text.command_text(record.command)}"
+    if record.params:
+        yield "parameters: " + " ".join(f"{key}={param_text(value)}" for key, value in record.params.items())
+    for attempt in record.attempts:
+        gang, steps = len(attempt.nodes) > 1, len(record.step_names) > 1
+        yield job_text.attempt_text(attempt)
+        if attempt.workdir:
+            yield f"  folder:    {attempt.workdir}"
+        if attempt.diagnosis:
+            yield from (f"  {line}" for line in job_text.diagnosis_lines(attempt.diagnosis, gang, steps))
+        if attempt.steps and (gang or steps):
+            rows = [
+                [step.rank if gang else None, step.name, step.state, step.exit_code, format_duration(step.seconds)]
+                for step in attempt.steps
+            ]
+            yield from _indented(["RANK", "STEP", "STATE", "EXIT", "TIME"], rows)
+    if record.metrics:
+        yield "metrics" + (" (partial: the attempt did not succeed)" if record.metrics[0].partial else "")
+        rows = [
+            [m.step if len(record.step_names) > 1 else None, m.name, job_text.value_text(m), job_text.labels_text(m)]
+            for m in record.metrics
+        ]
+        yield from _indented(["STEP", "NAME", "VALUE", "LABELS"], rows)
+    yield from (f"warning: {warning}" for warning in record.warnings)
+
+
+def _indented(header: list[str], rows: list[list[str | int | None]]) -> Iterator[str]:
+    return (f"  {line}" for line in format_table(header, rows).split("\n"))

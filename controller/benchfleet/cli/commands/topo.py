@@ -1,0 +1,40 @@
+"""`benchfleet topo`."""
+
+import argparse
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from benchfleet.cli.cluster import add_cluster_arguments, with_client
+from benchfleet.cli.output import print_json, say
+from benchfleet.cli.topology_view import render
+from benchfleet_proto.errors import InputError
+
+if TYPE_CHECKING:
+    from benchfleet import AsyncClient
+
+EXAMPLES = ["benchfleet topo", "benchfleet topo gpu-7"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("node", nargs="?", metavar="NODE", help="default: every node")
+    add_cluster_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    return with_client(args, _work)
+
+
+async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
+    nodes = [node for node in await client.nodes() if args.node in (None, node.name)]
+    if not nodes and args.node:
+        raise InputError(f"there is no node {args.node!r}; `benchfleet nodes` lists them")
+    if args.json:
+        for node in nodes:
+            print_json(node)
+    elif nodes:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print("\n\n".join(render(node, colour) for node in nodes))
+    else:
+        say("no node has joined; start benchfleet-agent on a host")
+    return 0

@@ -1,0 +1,56 @@
+"""What Ctrl-C and SIGTERM do to a `run`."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Literal
+
+Choice = Literal["cancel", "detach", "continue"]
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[asyncio.Queue[int]]:
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+    for number in SIGNALS:
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    try:
+        yield signals
+    finally:
+        for number in SIGNALS:
+            loop.remove_signal_handler(number)
+
+
+async def choose(number: int, signals: asyncio.Queue[int], what: str) -> Choice:
+    """Only a person is asked. A CI system that stops us wants the GPUs back."""
+    if number != signal.SIGINT or not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return "cancel"
+    loop = asyncio.get_running_loop()
+    while True:
+        print(
+            f"\n[c]ancel {what}, [d]etach and leave it running, or Enter to go on? ",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
+        loop.add_reader(sys.stdin, signals.put_nowait, 0)
+        try:
+            interrupted = await signals.get()
+        finally:
+            loop.remove_reader(sys.stdin)
+        if interrupted:
+            print(file=sys.stderr)
+            return "cancel"
+        answer = sys.stdin.readline()
+        # The reader may have fired again before it was removed.
+        for pending in [signals.get_nowait() for _ in range(signals.qsize())]:
+            if pending:
+                signals.put_nowait(pending)
+        if answer == "\n":
+            return "continue"
+        if not answer or answer.strip().lower() in ("d", "detach"):
+            return "detach"
+        if answer.strip().lower() in ("c", "cancel"):
+            return "cancel"

@@ -1,0 +1,108 @@
+"""Jobs in words."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+
+from benchfleet_proto.record import AttemptRecord, Diagnosis, JobRecord, Metric, NodeShare
+from benchfleet_proto.spec import Param, Params, param_text
+from benchfleet_proto.units import format_duration, format_size
+
+MAX_HEADLINE_METRICS = 4
+MAX_QUOTED_CHARACTERS = 160
+
+
+def place_text(nodes: Sequence[NodeShare]) -> str:
+    def share_text(share: NodeShare) -> str:
+        kind = ("simulated " if share.simulated else "") + ("GPU" if len(share.gpus) == 1 else "GPUs")
+        return f"{share.node}, {kind} {','.join(map(str, share.gpus))}" if share.gpus else share.node
+
+    return "; ".join(map(share_text, nodes))
+
+
+def short_param(value: Param) -> str:
+    """Of a path, the file's name is what tells cells apart."""
+    text = param_text(value)
+    return PurePosixPath(text).name if text.startswith(("/", "~/")) and " " not in text else text
+
+
+def params_text(params: Params) -> str:
+    # A table's fields follow from its name.
+    own = (key for key in params if not any(key.startswith(f"{other}_") for other in params))
+    return " ".join(f"{key}={short_param(params[key])}" for key in own)
+
+
+def command_text(command: str | list[str] | None) -> str:
+    return shlex.join(command) if isinstance(command, list) else command or ""
+
+
+def number_text(value: float | None) -> str:
+    if value is None:
+        return "NaN"
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+
+
+def value_text(metric: Metric) -> str:
+    if metric.value is not None and metric.unit == "B":
+        return format_size(metric.value)
+    if metric.value is not None and metric.name == "wall_time":
+        return format_duration(metric.value)
+    spread = "" if metric.stdev is None else f" ± {number_text(metric.stdev)}"
+    return f"{number_text(metric.value)}{spread} {metric.unit}".rstrip()
+
+
+def labels_text(metric: Metric) -> str:
+    return " ".join(f"{key}={value}" for key, value in metric.labels.items())
+
+
+def own_metrics(metrics: Iterable[Metric]) -> list[Metric]:
+    """Those that the job reported, as opposed to its time and memory."""
+    return [metric for metric in metrics if metric.tool != "benchfleet"]
+
+
+def headline(record: JobRecord) -> str:
+    """The first few metrics, or why there are none."""
+    last = record.attempts[-1] if record.attempts else None
+    if record.state == "failed" and last and last.diagnosis:
+        return diagnosis_text(last.diagnosis)
+    if record.state != "succeeded":
+        return record.reason.text if record.reason else ""
+    metrics = own_metrics(record.metrics)
+    shown = [f"{metric.name} {value_text(metric)}" for metric in metrics[:MAX_HEADLINE_METRICS]]
+    return "   ".join(shown) + (f"   (+{len(metrics) - len(shown)} more)" if len(metrics) > len(shown) else "")
+
+
+def diagnosis_text(diagnosis: Diagnosis) -> str:
+    evidence = diagnosis.evidence or ""
+    if len(evidence) > MAX_QUOTED_CHARACTERS:
+        evidence = evidence[: MAX_QUOTED_CHARACTERS - 3] + "..."
+    return f'{diagnosis.category} ("{evidence}")' if evidence else diagnosis.category
+
+
+def attempt_seconds(attempt: AttemptRecord) -> float:
+    end = datetime.fromisoformat(attempt.ended_at) if attempt.ended_at else datetime.now(UTC)
+    return max((end - datetime.fromisoformat(attempt.started_at)).total_seconds(), 0.0)
+
+
+def attempt_text(attempt: AttemptRecord) -> str:
+    seconds = format_duration(attempt_seconds(attempt))
+    code = "" if attempt.exit_code is None else f" with exit code {attempt.exit_code}"
+    outcome = f"ended after {seconds}{code}" if attempt.ended_at else f"running for {seconds}"
+    return f"attempt {attempt.number} on {place_text(attempt.nodes)}: {outcome}"
+
+
+def diagnosis_lines(diagnosis: Diagnosis, gang: bool, steps: bool) -> list[str]:
+    where = [f"rank {diagnosis.rank}"] if gang and diagnosis.rank is not None else []
+    where += [f"step {diagnosis.step}"] if steps and diagnosis.step else []
+    where += [f"line {diagnosis.line}"] if diagnosis.line else []
+    lines = [
+        f"cause:     {diagnosis.category} (rule {diagnosis.rule})"
+        if diagnosis.rule
+        else f"cause:     {diagnosis.category}"
+    ]
+    if diagnosis.evidence:
+        lines.append(f"evidence:  {', '.join(where) + ': ' if where else ''}{diagnosis.evidence}")
+    if len(diagnosis.signals) > 1:
+        lines.append("signals:   " + ", ".join(f"{name} ×{count}" for name, count in diagnosis.signals.items()))
+    return lines + [f"advice:    {line}" for line in diagnosis.advice.splitlines()]

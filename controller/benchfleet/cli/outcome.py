@@ -1,0 +1,70 @@
+"""How `run` and `wait` end: results, failures by cause, and the exit status."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from benchfleet import ranges
+from benchfleet.cli.job_text import headline, labels_text, own_metrics, params_text, value_text
+from benchfleet.cli.output import format_table, print_json, say
+from benchfleet_proto.record import JobRecord
+
+MAX_TABLE_ROWS = 500
+MAX_RANGES_SHOWN = 8
+
+
+def report(records: Sequence[JobRecord], as_json: bool) -> int:
+    if as_json:
+        for record in records:
+            print_json(record)
+    if len(records) == 1:
+        _report_one(records[0])
+    else:
+        if not as_json:
+            _print_results(records)
+        _report_failures(records)
+        states = Counter(record.state for record in records)
+        say(f"{len(records)} jobs: " + ", ".join(f"{count} {state}" for state, count in states.most_common()))
+    return int(any(record.state != "succeeded" for record in records))
+
+
+def _report_one(record: JobRecord) -> None:
+    for warning in record.warnings:
+        say(f"job {record.id}  warning: {warning}")
+    separator = "   " if record.state == "succeeded" else ": "
+    say(f"job {record.id}  {record.state}{separator}{headline(record)}".rstrip())
+    if record.state == "failed" and record.attempts and (diagnosis := record.attempts[-1].diagnosis):
+        for line in [
+            *diagnosis.advice.splitlines(),
+            *([f"not retried: {record.reason.text}"] if record.reason else []),
+        ]:
+            say(f"  {line}")
+
+
+def _print_results(records: Sequence[JobRecord]) -> None:
+    rows = [
+        [record.id, params_text(record.params), metric.name, labels_text(metric), value_text(metric)]
+        for record in records
+        if record.state == "succeeded"
+        for metric in own_metrics(record.metrics) or record.metrics[:1]
+    ]
+    if rows:
+        print(format_table(["JOB", "PARAMETERS", "METRIC", "LABELS", "VALUE"], rows[:MAX_TABLE_ROWS]), flush=True)
+
+
+def _report_failures(records: Sequence[JobRecord]) -> None:
+    by_cause: dict[str, list[JobRecord]] = {}
+    for record in records:
+        if record.state == "failed":
+            diagnosis = record.attempts[-1].diagnosis if record.attempts else None
+            by_cause.setdefault(
+                diagnosis.category if diagnosis else record.reason.code if record.reason else "", []
+            ).append(record)
+    for cause, failed in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+        ids = ranges.ranges_of(record.id for record in failed)
+        more = ",..." if len(ids) > MAX_RANGES_SHOWN else ""
+        say(f"{len(failed)} failed with {cause}: job {ranges.format_ranges(ids[:MAX_RANGES_SHOWN])}{more}")
+        first = failed[0]
+        say(f"  job {first.id} {params_text(first.params)}".rstrip() + f": {headline(first)}")
+        if first.attempts and (diagnosis := first.attempts[-1].diagnosis):
+            for line in diagnosis.advice.splitlines():
+                say(f"  {line}")

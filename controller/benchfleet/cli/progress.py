@@ -1,0 +1,114 @@
+"""Showing how a sweep goes: a bar in a terminal, plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from benchfleet import AsyncClient, ranges
+from benchfleet.cli.job_text import headline, params_text
+from benchfleet.cli.output import printable, say
+from benchfleet.client.selectors import Selector
+from benchfleet_proto.api import Progress
+from benchfleet_proto.record import JobRecord
+from benchfleet_proto.units import format_duration
+
+MAX_JOBS_FOR_A_LINE_EACH = 1000
+PLAIN_LINE_SECONDS = 10.0
+
+
+class Tally:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.records: list[JobRecord] = []
+        self._failed = self._retried = 0
+        self._progress: Progress | None = None
+        self._baseline = time.monotonic(), 0
+
+    def add(self, record: JobRecord) -> None:
+        self.records.append(record)
+        self._failed += record.state == "failed"
+        self._retried += len(record.attempts) > 1
+
+    def update(self, progress: Progress) -> None:
+        # Jobs that had ended before we looked say nothing of the pace.
+        if self._progress is None:
+            self._baseline = time.monotonic(), len(self.records)
+        self._progress = progress
+
+    @property
+    def text(self) -> str:
+        left, progress = self.total - len(self.records), self._progress
+        running, retried = (min(progress.running, left), min(progress.retried, left)) if progress else (0, 0)
+        text = f"{len(self.records)}/{self.total} done, {running} running"
+        text += f", {self._failed} failed, {self._retried + retried} retried"
+        since, before = self._baseline
+        if progress and left and len(self.records) > before:
+            seconds = (time.monotonic() - since) / (len(self.records) - before) * left
+            text += f", about {format_duration(max(round(seconds), 1))} left"
+        return text
+
+
+class SweepView:
+    """Waits for jobs, and shows them end. It can be started again after an interruption."""
+
+    def __init__(self, client: AsyncClient, *selectors: Selector) -> None:
+        self._client = client
+        self._selectors = selectors
+        self._shown: set[int] = set()
+
+    async def wait(self) -> list[JobRecord]:
+        wanted = await self._client.resolve(*self._selectors)
+        tally = Tally(ranges.count(wanted))
+        if tally.total == 1:
+            return await self._client.wait(wanted[0][0])
+        with _bar(tally) if sys.stderr.isatty() else _lines(tally) as show:
+
+            def update(progress: Progress) -> None:
+                tally.update(progress)
+                show(None)
+
+            async for record in self._client.as_finished(ranges.format_ranges(wanted), on_progress=update):
+                tally.add(record)
+                show(None if record.id in self._shown else record)
+                self._shown.add(record.id)
+        return sorted(tally.records, key=lambda record: record.id)
+
+
+def _job_line(record: JobRecord) -> str:
+    return "  ".join(filter(None, [f"job {record.id}", record.state, params_text(record.params), headline(record)]))
+
+
+@contextlib.contextmanager
+def _lines(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
+    last = time.monotonic()
+
+    def show(record: JobRecord | None) -> None:
+        nonlocal last
+        if record and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
+            say(f"[{len(tally.records)}/{tally.total}] {_job_line(record)}")
+        elif tally.total > MAX_JOBS_FOR_A_LINE_EACH and time.monotonic() - last >= PLAIN_LINE_SECONDS:
+            last = time.monotonic()
+            say(tally.text)
+
+    yield show
+
+
+@contextlib.contextmanager
+def _bar(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, TextColumn
+    from rich.progress import Progress as Bar
+
+    columns = BarColumn(bar_width=30), TextColumn("{task.description}", markup=False)
+    with Bar(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(tally.text, total=tally.total)
+
+        def show(record: JobRecord | None) -> None:
+            bar.update(task, completed=len(tally.records), description=tally.text)
+            if record and record.state == "failed" and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
+                bar.console.print(printable(_job_line(record)), markup=False, highlight=False, emoji=False)
+
+        yield show

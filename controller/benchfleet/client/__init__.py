@@ -1,0 +1,1 @@
+"""The Python client, on which the command line is built."""

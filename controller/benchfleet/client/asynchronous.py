@@ -1,0 +1,230 @@
+"""The client for asyncio."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+from nats.aio.msg import Msg
+
+from benchfleet import ranges
+from benchfleet.client import waiting
+from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, Channel, list_jobs
+from benchfleet.client.endpoint import named_endpoint
+from benchfleet.client.following import Follower, Happening
+from benchfleet.client.origin import current_origin, current_owner
+from benchfleet.client.selectors import Selector, selector_words
+from benchfleet.deploy.local import LocalCluster
+from benchfleet_proto import api, subjects
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.record import JobRecord
+from benchfleet_proto.spec import JobSpec
+
+if TYPE_CHECKING:
+    from benchfleet.jobfile import JobSource
+
+MAX_QUEUED_EVENTS = 100_000
+
+
+class AsyncClient:
+    """With no server named, here or in BENCHFLEET_SERVER, it uses the local cluster, which `submit` starts if need be.
+
+    Errors are `InputError` and `UnreachableError`. `notice` is told what a person would want to know while waiting.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        creds: str | Path | None = None,
+        *,
+        owner: str | None = None,
+        notice: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.owner = owner or current_owner()
+        self._is_local = named_endpoint(server, creds) is None
+        self._local_is_up = False
+        self._notice = notice
+        self._channel = Channel(server, creds, notice)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def submit(self, /, job: "JobSource | JobSpec", **options: object) -> api.Receipt:
+        """Queue a job file (a path), its content (a dict) or a command (a list). Returns once the jobs are stored.
+
+        `options` override the file: any of its top-level or `resources` keys, and `set`.
+        """
+        spec = self._load(job, options)
+        await self._start_local_cluster()
+        request = api.Submit(key=os.urandom(16).hex(), spec=spec, origin=current_origin(self.owner, self._is_local))
+        return await self._channel.call(request, api.Receipt, _patience_for(spec))
+
+    async def preview(self, /, job: "JobSource | JobSpec", **options: object) -> list[JobRecord]:
+        """The jobs that `submit` would make, with id 0. Only `each` needs the cluster for this."""
+        from benchfleet.client.preview import preview_records
+
+        spec, origin, pins = self._load(job, options), current_origin(self.owner, self._is_local), []
+        if spec.resources.each:
+            request = api.Submit(key="preview", spec=spec, origin=origin, dry_run=True)
+            pins = (await self._channel.call(request, api.Receipt, _patience_for(spec))).pins
+        return preview_records(spec, origin, pins)
+
+    async def run(self, /, job: "JobSource | JobSpec", **options: object) -> list[JobRecord]:
+        """`submit`, then `wait`."""
+        return await self.wait(await self.submit(job, **options))
+
+    async def wait(self, *selectors: Selector, timeout: float | None = None) -> list[JobRecord]:
+        """The final records, by id. It rides out restarts of the controller and the broker. Raises `TimeoutError`."""
+        async with asyncio.timeout(timeout):
+            return sorted([record async for record in self.as_finished(*selectors)], key=lambda record: record.id)
+
+    async def as_finished(
+        self, *selectors: Selector, on_progress: Callable[[api.Progress], None] | None = None
+    ) -> AsyncIterator[JobRecord]:
+        async for record in waiting.as_finished(self._channel, await self.resolve(*selectors), on_progress):
+            yield record
+
+    async def resolve(self, *selectors: Selector) -> list[api.IdRange]:
+        """The ids that the selectors stand for now, as inclusive ranges."""
+        return await self._resolve(selectors, own_names_only=False)
+
+    async def jobs(self, *selectors: Selector, recent: int | None = None) -> list[JobRecord]:
+        """With no selector: every job, or the latest `recent`."""
+        return [record async for record in self.iter_jobs(*selectors, recent=recent)]
+
+    async def iter_jobs(self, *selectors: Selector, recent: int | None = None) -> AsyncIterator[JobRecord]:
+        """`jobs`, a page at a time."""
+        if selectors:
+            records = waiting.records(self._channel, await self.resolve(*selectors), NO_ANSWER_SECONDS)
+        else:
+            records = list_jobs(self._channel, api.ListJobs(recent=recent))
+        async for record in records:
+            yield record
+
+    async def show(self, job: Selector) -> JobRecord:
+        wanted = await self.resolve(job)
+        if (count := ranges.count(wanted)) != 1:
+            raise InputError(f"that names {count} jobs ({ranges.format_ranges(wanted[:5])}); give the id of one")
+        async for record in waiting.records(self._channel, wanted, NO_ANSWER_SECONDS):
+            return record
+        raise waiting.lost_with_the_store(wanted[0][0])
+
+    async def logs(
+        self,
+        job: Selector,
+        *,
+        attempt: int | None = None,
+        rank: int = 0,
+        step: str | None = None,
+        tail: int | None = None,
+    ) -> bytes:
+        """What the job has printed so far: by default its last attempt, rank 0, every step."""
+        return b"".join([data async for data in self.iter_logs(job, attempt=attempt, rank=rank, step=step, tail=tail)])
+
+    async def iter_logs(
+        self,
+        job: Selector,
+        *,
+        follow: bool = False,
+        attempt: int | None = None,
+        rank: int = 0,
+        step: str | None = None,
+        tail: int | None = None,
+    ) -> AsyncIterator[bytes]:
+        """`logs`, piece by piece. `follow` goes on through any retries until the job ends, or until `attempt` does."""
+        if rank < 0 or (tail or 0) < 0 or (attempt is not None and attempt < 1):
+            raise InputError("attempts count from 1, and rank and tail from 0")
+        follower = Follower(self._channel, await self.show(job), rank, step, self._notice)
+        pieces = follower.follow(attempt, attempt is not None, tail) if follow else follower.stored(attempt, tail)
+        async for piece in pieces:
+            if isinstance(piece, bytes) and piece:
+                yield piece
+
+    async def follow(self, job: Selector) -> AsyncIterator[Happening]:
+        """For each attempt `Started`, its output as bytes, and `Ended`; then the final record."""
+        async for happening in Follower(self._channel, await self.show(job), 0, None, self._notice).follow(
+            1, False, None
+        ):
+            yield happening
+
+    async def cancel(self, *selectors: Selector) -> list[api.IdRange]:
+        """The ids that had not ended yet. Running jobs end once their processes have: `wait` tells when."""
+        request = api.Cancel(ranges=await self._resolve(selectors, own_names_only=True), owner=self.owner)
+        return await self._channel.call(request, list[api.IdRange], LARGE_REQUEST_SECONDS)
+
+    async def retry(self, job: Selector) -> api.Receipt:
+        """Queue a finished job again, as a new job whose `retry_of` points to it."""
+        number = job if isinstance(job, int) and job > 0 else (await self.show(job)).id
+        return await self._channel.call(api.Retry(key=os.urandom(16).hex(), job=number, owner=self.owner), api.Receipt)
+
+    async def nodes(self) -> list[api.NodeView]:
+        nodes: list[api.NodeView] = []
+        while True:
+            page = await self._channel.call(api.ListNodes(after=nodes[-1].name if nodes else ""), api.NodePage)
+            nodes += page.nodes
+            if not page.more:
+                return nodes
+
+    async def drain(self, node: str, gpu: int | None = None, reason: str = "") -> api.NodeView:
+        """Running jobs go on; no new one starts."""
+        reason = f"drained by {self.owner}" + (f": {reason[:300]}" if reason else "")
+        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=True, reason=reason), api.NodeView)
+
+    async def resume(self, node: str, gpu: int | None = None) -> api.NodeView:
+        """Lift a drain or a quarantine."""
+        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=False), api.NodeView)
+
+    async def status(self) -> api.Status:
+        return await self._channel.call(api.GetStatus(), api.Status)
+
+    async def events(self) -> AsyncIterator[api.Event]:
+        """From now on, for ever. Events that happen while the broker is away are missed."""
+        events: asyncio.Queue[api.Event] = asyncio.Queue(MAX_QUEUED_EVENTS)
+
+        def receive(message: Msg) -> None:
+            with contextlib.suppress(msgspec.MsgspecError, asyncio.QueueFull):
+                events.put_nowait(msgspec.json.decode(message.data, type=api.Event))
+
+        async with self._channel.listening(f"{subjects.EVENTS}.>", receive):
+            await self._channel.confirm_listening()
+            self._notice("following events")
+            while True:
+                yield await events.get()
+
+    async def _resolve(self, selectors: tuple[Selector, ...], own_names_only: bool) -> list[api.IdRange]:
+        if len(selectors) == 1 and isinstance(receipt := selectors[0], api.Receipt):
+            return ranges.merged([(receipt.submission, receipt.submission + receipt.count - 1), *receipt.reused])
+        request = api.Resolve(
+            selectors=list(selector_words(selectors)), owner=self.owner, own_names_only=own_names_only
+        )
+        return await self._channel.call(request, list[api.IdRange])
+
+    def _load(self, job: "JobSource | JobSpec", options: dict[str, object]) -> JobSpec:
+        from benchfleet.jobfile import load_job
+
+        if not isinstance(job, JobSpec):
+            return load_job(job, options)
+        if options:
+            raise InputError("options cannot change a JobSpec; pass the job file or a dict instead")
+        return job
+
+    async def _start_local_cluster(self) -> None:
+        if self._is_local and not (self._local_is_up and self._channel.is_connected):
+            cluster = LocalCluster()
+            if await asyncio.to_thread(cluster.up):
+                self._notice(f"started a local cluster in {cluster.home}; `benchfleet down` stops it")
+                await self._channel.close()
+            self._local_is_up = True
+
+
+def _patience_for(spec: JobSpec) -> float:
+    return LARGE_REQUEST_SECONDS if spec.matrix or spec.repeat > 1 else NO_ANSWER_SECONDS

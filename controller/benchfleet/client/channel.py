@@ -1,0 +1,149 @@
+"""A client's line to the controller: requests that are sent again until they are answered."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from benchfleet.client.endpoint import Endpoint, find_endpoint
+from benchfleet_proto import api, subjects
+from benchfleet_proto.connection import BUS_ERRORS, Connection
+from benchfleet_proto.errors import AccessError, InputError, UnreachableError
+from benchfleet_proto.record import JobRecord
+from benchfleet_proto.units import format_size
+
+NO_CONTROLLER_SECONDS = 6.0
+"""Long enough for a standby to take over."""
+NO_ANSWER_SECONDS = 15.0
+FIRST_TIMEOUT_SECONDS = 2.0
+MAX_TIMEOUT_SECONDS = 8.0
+RETRY_SECONDS = 0.1
+NOTICE_AFTER_SECONDS = 5.0
+LARGE_REQUEST_SECONDS = 120.0
+
+T = TypeVar("T")
+
+
+class Channel:
+    def __init__(self, server: str | None, creds: str | Path | None, notice: Callable[[str], None]) -> None:
+        self._server, self._creds = server, creds
+        self._notice = notice
+        self._connection: Connection | None = None
+        self._connecting = asyncio.Lock()
+        self.endpoint: Endpoint | None = None
+
+    async def connect(self) -> Connection:
+        async with self._connecting:
+            if self._connection is None or self._connection.closed.is_set():
+                self.endpoint = endpoint = find_endpoint(self._server, self._creds)
+                connection = Connection(
+                    endpoint.servers,
+                    endpoint.credentials,
+                    name="benchfleet client",
+                    inbox_prefix=subjects.OPERATOR_INBOX,
+                )
+                await connection.open()
+                self._connection = connection
+            return self._connection
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None and self._connection.nats.is_connected
+
+    async def confirm_listening(self) -> None:
+        with contextlib.suppress(*BUS_ERRORS):
+            await (await self.nats()).flush()
+        self.check_access()
+
+    async def nats(self) -> Client:
+        return (await self.connect()).nats
+
+    async def close(self) -> None:
+        if self._connection:
+            await self._connection.close()
+        self._connection = None
+
+    async def call(self, request: api.Request, answer: type[T], patience: float = NO_ANSWER_SECONDS) -> T:
+        """With infinite patience it rides out any outage."""
+        body = msgspec.json.encode(request)
+        started, timeout, noticed = time.monotonic(), FIRST_TIMEOUT_SECONDS, False
+        maybe_received = False
+        while True:
+            connection = await self.connect()
+            if len(body) > connection.nats.max_payload - 1024:
+                raise InputError(f"the request takes {format_size(len(body))}, more than a message holds; split it")
+            try:
+                if connection.nats.is_connected:
+                    message = await connection.nats.request(subjects.REQUESTS, body, timeout=timeout)
+                    break
+            except nats.errors.NoRespondersError:
+                pass
+            except BUS_ERRORS:
+                maybe_received, timeout = True, min(2 * timeout, MAX_TIMEOUT_SECONDS)
+            self.check_access()
+            waited = time.monotonic() - started
+            if patience < math.inf and waited > (patience if maybe_received else NO_CONTROLLER_SECONDS):
+                raise self._unanswered(connection, request, maybe_received)
+            if patience == math.inf and waited > NOTICE_AFTER_SECONDS and not noticed:
+                noticed = True
+                self._notice(f"the cluster at {connection.address} does not answer; waiting for it")
+            await asyncio.sleep(RETRY_SECONDS)
+        if noticed:
+            self._notice("the cluster is back")
+        reply: api.Reply[T] = _decoder(cast(Hashable, answer)).decode(message.data)
+        if reply.value is None:
+            raise InputError(reply.error or "the controller gave no answer")
+        return reply.value
+
+    def check_access(self) -> None:
+        if self._connection and (denied := self._connection.denied):
+            self._connection.denied = None
+            raise AccessError(f"these credentials are not allowed to do that ({denied}); use an operator's")
+
+    @contextlib.asynccontextmanager
+    async def listening(self, subject: str, receive: Callable[[Msg], None]) -> AsyncIterator[None]:
+        async def deliver(message: Msg) -> None:
+            receive(message)
+
+        subscription = await (await self.nats()).subscribe(subject, cb=deliver)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(*BUS_ERRORS):
+                await subscription.unsubscribe()
+
+    def _unanswered(self, connection: Connection, request: api.Request, maybe_received: bool) -> UnreachableError:
+        local = self.endpoint and self.endpoint.local
+        fix = "`benchfleet up` starts it" if local else "check that `benchfleet controller` runs"
+        problem = f"no controller answers at {connection.address}; {fix}"
+        if not connection.nats.is_connected:
+            problem = f"the connection to {connection.address} is lost; check that nats-server runs there"
+        if maybe_received and isinstance(request, api.Submit | api.Retry):
+            problem += "\nthe jobs may have been accepted: look at `benchfleet jobs` before you submit them again"
+        return UnreachableError(problem)
+
+
+@cache
+def _decoder(answer: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(api.Reply[answer])
+
+
+async def list_jobs(
+    channel: Channel, request: api.ListJobs, patience: float = NO_ANSWER_SECONDS
+) -> AsyncIterator[JobRecord]:
+    while True:
+        page = await channel.call(request, api.JobPage, patience)
+        for record in page.records:
+            yield record
+        if not page.more:
+            return
+        request = msgspec.structs.replace(request, after=page.records[-1].id)

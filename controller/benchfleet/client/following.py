@@ -1,0 +1,159 @@
+"""One job as it happens: the start, the log and the end of each attempt."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+from benchfleet.client import waiting
+from benchfleet.client.channel import Channel
+from benchfleet.client.stored_log import StoredLog, Tail
+from benchfleet.tasks import stop_tasks
+from benchfleet_proto import subjects
+from benchfleet_proto.errors import BenchfleetError, InputError
+from benchfleet_proto.record import FINAL_STATES, AttemptRecord, JobRecord
+from benchfleet_proto.units import format_size
+
+
+class Started(NamedTuple):
+    attempt: AttemptRecord
+
+
+class Ended(NamedTuple):
+    attempt: AttemptRecord
+    job: JobRecord
+
+
+Happening = Started | bytes | Ended | JobRecord
+"""For each attempt its start, its output and its end; last, the job's final record."""
+
+
+class Follower:
+    def __init__(
+        self, channel: Channel, record: JobRecord, rank: int, step: str | None, notice: Callable[[str], None]
+    ) -> None:
+        if step is not None and step not in record.step_names:
+            raise InputError(f"job {record.id} has no step {step!r}; it has {', '.join(record.step_names)}")
+        self._channel = channel
+        self._record = record
+        self._rank = rank
+        self._step = None if step is None else record.step_names.index(step)
+        self._notice = notice
+        self._changed = asyncio.Event()
+
+    async def stored(self, number: int | None, tail: int | None) -> AsyncIterator[bytes]:
+        """What an attempt has printed so far, step by step."""
+        if number is None and not self._record.attempts:
+            self._notice(f"job {self._record.id} has no output: it is {self._record.state}, and has not run here")
+            return
+        last_lines = None if tail is None else Tail(tail)
+        async for data in self._by_step(self._attempt(number), patient=False):
+            if last_lines:
+                last_lines.add(data)
+            else:
+                yield data
+        if last_lines:
+            yield last_lines.value()
+
+    async def follow(self, number: int | None, only: bool, tail: int | None) -> AsyncIterator[Happening]:
+        """From attempt `number`, or the present one, to the job's end. With `only`, to that attempt's end."""
+        attempts = self._record.attempts
+        number = number or (attempts[-1].number if attempts else 1)
+        events = f"{subjects.EVENTS}.*.*.{self._record.id}"
+        async with self._channel.listening(events, lambda _: self._changed.set()):
+            # Something may have happened before we listened.
+            self._changed.set()
+            while True:
+                if attempt := next((found for found in self._record.attempts if found.number >= number), None):
+                    yield Started(attempt)
+                    async for data in self._follow_attempt(self._attempt(attempt.number), tail):
+                        yield data
+                    if only:
+                        return
+                    number, tail = attempt.number + 1, None
+                    yield Ended(self._attempt(attempt.number), self._record)
+                elif self._record.state in FINAL_STATES:
+                    if only:
+                        self._attempt(number)
+                    yield self._record
+                    return
+                else:
+                    await self._refresh()
+
+    def _attempt(self, number: int | None) -> AttemptRecord:
+        job, attempts = self._record.id, self._record.attempts
+        attempt = (
+            attempts[-1] if number is None else next((found for found in attempts if found.number == number), None)
+        )
+        if attempt is None:
+            raise InputError(f"job {job} has no attempt {number}; it has had {len(attempts)}")
+        if self._rank >= len(attempt.nodes):
+            raise InputError(f"job {job} has no rank {self._rank}; its last is {len(attempt.nodes) - 1}")
+        return attempt
+
+    async def _by_step(self, attempt: AttemptRecord, patient: bool) -> AsyncIterator[bytes]:
+        lacking = 0
+        for step in range(len(self._record.step_names)) if self._step is None else [self._step]:
+            async with StoredLog(self._channel, attempt, self._rank, step, patient) as log:
+                if not attempt.steps or log.lacks(attempt):
+                    async for data in log.backlog():
+                        yield data
+                lacking += log.lacks(attempt)
+        if lacking and not patient:
+            raise BenchfleetError(self._incomplete(lacking))
+        if lacking:
+            self._notice(self._incomplete(lacking))
+
+    async def _follow_attempt(self, attempt: AttemptRecord, tail: int | None) -> AsyncIterator[bytes]:
+        if attempt.ended_at and tail is None:
+            async for data in self._by_step(attempt, patient=True):
+                yield data
+            return
+        async with StoredLog(self._channel, attempt, self._rank, self._step, patient=True) as log:
+            if tail is not None:
+                last_lines = Tail(tail)
+                async for data in log.backlog():
+                    last_lines.add(data)
+                yield last_lines.value()
+            ended = asyncio.ensure_future(self._until_ended(attempt.number))
+            reading: asyncio.Future[bytes] | None = None
+            try:
+                while not ended.done():
+                    reading = asyncio.ensure_future(log.read())
+                    await asyncio.wait([reading, ended], return_when=asyncio.FIRST_COMPLETED)
+                    if reading.done() and (data := reading.result()):
+                        yield data
+                attempt = ended.result()
+            finally:
+                await stop_tasks(ended, *([reading] if reading else []))
+            if not attempt.steps or log.lacks(attempt):
+                await log.rewind()
+                async for data in log.backlog():
+                    yield data
+            if lacking := log.lacks(attempt):
+                self._notice(self._incomplete(lacking))
+
+    async def _until_ended(self, number: int) -> AttemptRecord:
+        while True:
+            attempt = next((found for found in self._record.attempts if found.number == number), None)
+            if attempt and attempt.ended_at:
+                return attempt
+            await self._refresh()
+
+    async def _refresh(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(waiting.POLL_SECONDS):
+                await self._changed.wait()
+        self._changed.clear()
+        job, started = self._record.id, time.monotonic()
+        while not (found := [record async for record in waiting.records(self._channel, [(job, job)], math.inf)]):
+            if time.monotonic() - started > waiting.MISSING_SECONDS:
+                raise waiting.lost_with_the_store(job)
+            await asyncio.sleep(waiting.POLL_SECONDS)
+        self._record = found[0]
+
+    def _incomplete(self, lacking: int) -> str:
+        size = format_size(lacking)
+        return f"{size} of job {self._record.id}'s log are not stored: old logs are purged when --log-storage fills"

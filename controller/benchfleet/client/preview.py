@@ -1,0 +1,30 @@
+"""The jobs that a spec would make."""
+
+from benchfleet.scheduler.expansion import pinned_params, positions
+from benchfleet_proto.api import Pin
+from benchfleet_proto.record import JobRecord
+from benchfleet_proto.spec import JobSpec, Origin, Params
+from benchfleet_proto.substitution import substitute_arguments
+
+
+def preview_records(spec: JobSpec, origin: Origin, pins: list[Pin]) -> list[JobRecord]:
+    names = [step.name for step in spec.steps]
+    return [
+        JobRecord(
+            id=0,
+            submission=0,
+            name=spec.name,
+            owner=origin.owner,
+            state="queued",
+            params=pinned_params(params, pin),
+            repeat=repeat,
+            command=_command(spec, params),
+            step_names=names,
+        )
+        for repeat, params, pin in positions(spec, pins)
+    ]
+
+
+def _command(spec: JobSpec, params: Params) -> str | list[str] | None:
+    command = spec.steps[0].command if len(spec.steps) == 1 else None
+    return substitute_arguments(command, params) if isinstance(command, list) else command

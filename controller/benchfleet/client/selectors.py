@@ -1,0 +1,23 @@
+"""What the client's methods take to name jobs."""
+
+from collections.abc import Iterable, Iterator
+
+from benchfleet_proto.api import Receipt
+from benchfleet_proto.record import JobRecord
+
+Selector = int | str | Receipt | JobRecord | Iterable[int | str | Receipt | JobRecord]
+"""An id, `"17-40"`, `"@17"`, a name, what `submit` or `show` returned, or several of those."""
+
+
+def selector_words(selectors: Iterable[Selector]) -> Iterator[str]:
+    for selector in selectors:
+        if isinstance(selector, Receipt):
+            yield f"@{selector.submission}"
+        elif isinstance(selector, JobRecord):
+            yield str(selector.id)
+        elif isinstance(selector, int | str):
+            yield str(selector)
+        elif isinstance(selector, range) and selector and selector.step == 1:
+            yield f"{selector[0]}-{selector[-1]}"
+        else:
+            yield from selector_words(selector)

@@ -1,0 +1,111 @@
+"""Reading one rank's log from the broker."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Self
+
+import msgspec
+
+from benchfleet.bus.chunks import continuation, decode_chunk
+from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.reader import StreamReader
+from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
+from benchfleet_proto import subjects
+from benchfleet_proto.connection import BUS_ERRORS
+from benchfleet_proto.errors import UnreachableError
+from benchfleet_proto.record import AttemptRecord
+
+
+class StoredLog:
+    """Hands over each step's bytes in order and once, however the chunks were repeated."""
+
+    def __init__(self, channel: Channel, attempt: AttemptRecord, rank: int, step: int | None, patient: bool) -> None:
+        self.lengths: dict[int, int] = {}
+        self._channel = channel
+        self._subject = subjects.log(attempt.nodes[rank].node, attempt.token)
+        self._rank = rank
+        self._step = step
+        self._patient = patient
+        self._reader: StreamReader | None = None
+        self._failing_since: float | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.rewind()
+
+    async def rewind(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            await reader.close()
+
+    def lacks(self, attempt: AttemptRecord) -> int:
+        """How many bytes of an ended attempt's log have not been handed over."""
+        steps = enumerate(step for step in attempt.steps if step.rank == self._rank)
+        wanted = ((at, step) for at, step in steps if self._step in (None, at))
+        return sum(max(step.log_bytes - self.lengths.get(at, 0), 0) for at, step in wanted)
+
+    async def backlog(self) -> AsyncIterator[bytes]:
+        """What is stored now, beyond what was handed over."""
+        if self._reader:
+            await self._reader.close()
+        while True:
+            if data := await self.read(wait=False):
+                yield data
+            if self._reader and self._reader.caught_up and self._failing_since is None:
+                return
+
+    async def read(self, wait: bool = True) -> bytes:
+        if self._reader is None:
+            self._reader = StreamReader(await self._channel.nats(), subjects.LOGS_STREAM, self._subject)
+        try:
+            await self._reader.open()
+            messages = await self._reader.read() if wait or not self._reader.caught_up else []
+        except (*BUS_ERRORS, JetStreamError) as error:
+            await self._bear(error)
+            return b""
+        self._failing_since = None
+        pieces = []
+        for message in messages:
+            with contextlib.suppress(msgspec.MsgspecError):
+                chunk = decode_chunk(message.data)
+                if self._step in (None, chunk.step):
+                    pieces.append(continuation(chunk, self.lengths.get(chunk.step, 0)))
+                    self.lengths[chunk.step] = self.lengths.get(chunk.step, 0) + len(pieces[-1])
+        return b"".join(pieces)
+
+    async def _bear(self, error: Exception) -> None:
+        self._channel.check_access()
+        now = asyncio.get_running_loop().time()
+        self._failing_since = self._failing_since or now
+        if not self._patient and now - self._failing_since > NO_ANSWER_SECONDS:
+            raise UnreachableError(f"the broker does not hand the log over ({error or 'no answer'})") from error
+        # The store may come back shorter, with other sequences. Offsets sort out what was seen already.
+        await self.rewind()
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+class Tail:
+    """The last lines of a stream of bytes."""
+
+    def __init__(self, lines: int) -> None:
+        self._wanted = lines
+        self._pieces: deque[tuple[bytes, int]] = deque()
+        self._newlines = 0
+
+    def add(self, data: bytes) -> None:
+        self._pieces.append((data, data.count(b"\n")))
+        self._newlines += self._pieces[-1][1]
+        while self._newlines - self._pieces[0][1] > self._wanted:
+            self._newlines -= self._pieces.popleft()[1]
+
+    def value(self) -> bytes:
+        data = b"".join(piece for piece, _ in self._pieces)
+        start = len(data) - data.endswith(b"\n")
+        for _ in range(self._wanted):
+            if (start := data.rfind(b"\n", 0, start)) < 0:
+                break
+        return data[start + 1 :] if self._wanted else b""
