@@ -77,6 +77,7 @@ def test_running_it_again_keeps_passwords_and_site_settings_and_restores_moved_f
         (["--host", "elsewhere"], "cannot change"),
         (["--nats-version", "2.2.0"], "2.9.10 or later"),
         (["--node", " "], "is empty"),
+        (["--store-size", "1MB"], "64 MiB or more"),
     ],
 )
 def test_a_bad_change_changes_nothing(tmp_path, capsys, flags, message):

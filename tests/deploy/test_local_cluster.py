@@ -12,7 +12,7 @@ import pytest
 
 import benchfleet
 from benchfleet.cli.main import main
-from benchfleet.deploy import detach, nats_binary
+from benchfleet.deploy import config_text, detach, nats_binary
 from benchfleet.deploy.daemon import Daemon
 from benchfleet.deploy.local import LocalCluster, default_home
 from benchfleet.deploy.private_files import locked
@@ -105,6 +105,31 @@ def test_down_ends_a_running_job_which_runs_again_after_up(cluster, tmp_path, ca
         (record,) = client.wait("2")
     assert record.state == "succeeded"
     assert [attempt.diagnosis and attempt.diagnosis.category for attempt in record.attempts] == ["node_lost", None]
+
+
+def test_logs_are_still_there_after_the_disk_has_filled_up(cluster, monkeypatch, capfd):
+    assert main(["run", "--", "echo", "kept"]) == 0
+    cluster.down()
+    limit = cluster.plan().store_size
+    monkeypatch.setattr(config_text, "room_for_store", lambda store: 2**20)
+    cluster.up()
+    assert f"max_file_store: {limit}\n" in (cluster.home / "nats/nats.conf").read_text()
+    capfd.readouterr()
+    assert main(["logs", "1"]) == 0
+    assert capfd.readouterr().out == "kept\n"
+
+
+def test_a_remembered_topology_that_is_gone_says_how_to_forget_it(cluster, tmp_path, monkeypatch):
+    (tmp_path / "host.topo").write_text("\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n")
+    monkeypatch.chdir(tmp_path)
+    cluster.up(["host.topo"])
+    cluster.down()
+    (tmp_path / "host.topo").unlink()
+    with pytest.raises(InputError, match="is gone; run `benchfleet up --reset`"):
+        cluster.up()
+    cluster.up(reset=True)
+    with client_of(cluster) as client:
+        assert [node.simulated for node in client.nodes()] == [False]
 
 
 def test_only_what_is_missing_is_started_and_a_taken_port_is_given_up(cluster):

@@ -55,4 +55,4 @@ def test_from_nothing_to_a_finished_job(tmp_path, capsys, servers, binary):
         assert {findings[check]["status"] for check in ("server", "tls", "login", "nodes", "versions")} == {"ok"}
         assert ("replicas" in findings) == (servers == 3)
 
-        assert main(["submit", "--creds", str(tmp_path / "fleet/subscriber.toml"), "--", "true"]) == 3
+        assert main(["submit", "--creds", str(tmp_path / "fleet/credentials/subscriber.toml"), "--", "true"]) == 3

@@ -1,6 +1,7 @@
 """The text of nats-server's configuration and of credentials files."""
 
 import json
+import shutil
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from benchfleet.deploy.nats_binary import SYNC_VERSION, Version
+from benchfleet.deploy.private_files import nearest_existing
 from benchfleet.deploy.roles import User, permissions
 from benchfleet_proto.credentials import Credentials
 
@@ -21,10 +23,17 @@ def block(name: str, *lines: str) -> str:
     return f"{name} {{\n" + textwrap.indent("\n".join(lines), "  ") + "\n}"
 
 
-def jetstream_block(store: Path, version: Version) -> str:
+def room_for_store(store: Path) -> int:
+    """The share of the free space that nats-server would take by itself."""
+    return shutil.disk_usage(nearest_existing(store)).free * 3 // 4
+
+
+def jetstream_block(store: Path, size: int, version: Version) -> str:
+    """The size is stated because nats-server would measure it anew at each start. On a disk that has filled up
+    meanwhile, it would then refuse to open the log stream, whose reserved size no longer fits."""
     # An older server refuses to start on a key that it does not know.
     sync = "sync_interval: always" if version >= SYNC_VERSION else "# From nats-server 2.10 on: sync_interval: always"
-    return block("jetstream", f"store_dir: {quoted(store)}", sync)
+    return block("jetstream", f"store_dir: {quoted(store)}", f"max_file_store: {size}", sync)
 
 
 def authorization_block(users: Iterable[User]) -> str:

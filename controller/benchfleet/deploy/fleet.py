@@ -18,6 +18,7 @@ class Fleet(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     servers: list[Address]
     store: str
+    store_size: int
     nats_version: Version
     """The oldest server that must be able to read the configuration."""
     users: list[User]
@@ -25,12 +26,13 @@ class Fleet(Struct, kw_only=True):
     certificate: KeyPair
 
     @classmethod
-    def new(cls, servers: Sequence[Address], store: str, nats_version: Version) -> "Fleet":
+    def new(cls, servers: Sequence[Address], store: str, store_size: int, nats_version: Version) -> "Fleet":
         _check_servers(servers)
         authority = new_authority()
         return cls(
             servers=list(servers),
             store=store,
+            store_size=store_size,
             nats_version=nats_version,
             users=staff(),
             authority=authority,

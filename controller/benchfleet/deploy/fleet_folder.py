@@ -26,7 +26,7 @@ class FleetFolder:
         return os.path.exists(self._state)
 
     def credentials(self, role: str) -> Path:
-        return self.path / f"{role}.toml"
+        return self.path / "credentials" / f"{role}.toml"
 
     def node_credentials(self, node: str) -> Path:
         return self.path / "nodes" / f"{node}.toml"
@@ -80,8 +80,8 @@ class FleetFolder:
         for user in fleet.users:
             path = self.node_credentials(user.node) if user.node else self.credentials(user.role)
             files[path] = credentials_text(user.credentials(fleet.url, fleet.authority.certificate))
-        private_folder(self.nats)
-        private_folder(self.path / "nodes")
+        for name in ("nats", "credentials", "nodes"):
+            private_folder(self.path / name)
         for path, text in files.items():
             if not path.exists() or path.read_bytes() != text.encode():
                 write_private(path, text)
@@ -95,7 +95,7 @@ class FleetFolder:
             f"server_name: {quoted(name)}",
             f"listen: {quoted(str(address.listen))}",
             block("tls", *tls, "timeout: 5"),
-            jetstream_block(Path(fleet.store) / name, fleet.nats_version),
+            jetstream_block(Path(fleet.store) / name, fleet.store_size, fleet.nats_version),
         ]
         if len(fleet.servers) > 1:
             routes = [f"nats-route://{other.route}" for other in fleet.servers if other != address]

@@ -75,7 +75,7 @@ class LocalCluster:
                     # Half a cluster would take jobs and never run them, and bad settings must not be remembered.
                     self._stop_parts()
                     if failed := read_plan(self._plan_file):
-                        self._save(msgspec.structs.replace(base, port=failed.port))
+                        self._save(msgspec.structs.replace(failed, simulate=base.simulate, slots=base.slots))
                 raise
             return True
 
@@ -100,19 +100,24 @@ class LocalCluster:
         return count_running_jobs(*endpoint) if endpoint and self._controller.pid() else None
 
     def _start(self, plan: Plan) -> None:
+        from benchfleet.deploy.config_text import room_for_store
         from benchfleet.deploy.local_broker import choose_port, start_broker
         from benchfleet.deploy.local_wait import wait_until_heard
 
+        if gone := [shape for shape in plan.simulate if os.path.isabs(shape) and not os.path.exists(shape)]:
+            raise InputError(f"the local cluster simulates {gone[0]}, which is gone; run `benchfleet up --reset`")
         if not self._broker.pid():
             port = choose_port(plan.port)
             if port != plan.port:
                 # They would call the old port for ever. Jobs outlive their agent.
                 self._stop_parts()
-            plan = msgspec.structs.replace(plan, port=port)
+            plan = msgspec.structs.replace(plan, port=port, store_size=max(plan.store_size, room_for_store(self.home)))
             start_broker(self._broker, self.home, plan, before_start=lambda: self._save(plan))
         if not self._controller.pid():
             state = private_folder(self.home / "controller")
             self._controller.start([*_PYTHON, "benchfleet", "controller", *self._flags(plan, "controller", state)])
+            # An agent whose first beat is missed waits a whole period before the next.
+            wait_until_heard(plan.url, self.credentials("operator"), self._broker, self._controller, {})
         for node, shape in plan.hosts.items():
             if not self._agent(node).pid():
                 state = private_folder(self._agent_state(node))

@@ -18,6 +18,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     node: str
     """Kept, as a laptop or a container that changes its name is still the same node."""
     port: int = 0
+    store_size: int = 0
+    """The most room that the broker has ever had, in bytes."""
     simulate: tuple[str, ...] = ()
     slots: int | None = None
 

@@ -53,7 +53,7 @@ def version_of(path: Path) -> Version | None:
 def find_nats_server(home: Path) -> NatsServer:
     """The first that is new enough: the one from `install-nats`, then PATH, then the system's."""
     problem = "nats-server is not installed"
-    for folder in (installed_path(home).parent, *os.get_exec_path(), *SYSTEM_FOLDERS):
+    for folder in (str(installed_path(home).parent), *os.get_exec_path(), *SYSTEM_FOLDERS):
         if found := shutil.which("nats-server", path=folder):
             path = Path(found).absolute()
             version = version_of(path)

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from benchfleet.cli.cluster import add_cluster_arguments
 from benchfleet.cli.output import print_json, printable
+from benchfleet.client.endpoint import named_endpoint
 from benchfleet.deploy.doctor import host
 from benchfleet.deploy.doctor.cluster import ClusterCheck
 from benchfleet.deploy.doctor.finding import Finding
 from benchfleet.deploy.local import LocalCluster
-from benchfleet_proto.credentials import read_credentials
 from benchfleet_proto.errors import InputError, UnreachableError
 
 EXAMPLES = [
     "benchfleet doctor",
-    "benchfleet doctor --creds fleet/operator.toml",
+    "benchfleet doctor --creds fleet/credentials/operator.toml",
     "benchfleet doctor --creds gpu1.toml                # on a node, before its agent starts",
     "benchfleet doctor --server nats://head --creds me.creds --nats-config /etc/nats-server.conf",
 ]
@@ -67,13 +67,12 @@ def main(args: argparse.Namespace) -> int:
 
 def _named_cluster(args: argparse.Namespace) -> ClusterCheck | None:
     named = args.creds or os.environ.get("BENCHFLEET_CREDS", "").strip()
-    creds = Path(named).expanduser() if named else None
-    servers = args.server or os.environ.get("BENCHFLEET_SERVER", "").strip()
-    servers = servers or (read_credentials(creds).server if creds else None)
-    if not servers:
-        if creds:
-            raise InputError(f"{creds} names no server; add --server URL")
+    creds = Path(os.path.abspath(os.path.expanduser(named))) if named else None
+    if not (endpoint := named_endpoint(args.server, creds)):
         return None
-    # Credentials that still lie in the folder of `init` have the server's configuration beside them.
-    beside = [creds.parent / "nats" / name for name in ("nats.conf", "server1.conf")] if creds else []
-    return ClusterCheck(servers, creds, args.nats_config or next(filter(os.path.isfile, beside), None), local=False)
+    config = args.nats_config
+    # Credentials that still lie in the folder of `init` have their server's configuration beside them.
+    if not config and creds and endpoint.credentials and endpoint.servers == endpoint.credentials.server:
+        beside = [creds.parent.parent / "nats" / name for name in ("nats.conf", "server1.conf")]
+        config = next(filter(os.path.isfile, beside), None)
+    return ClusterCheck(endpoint.servers, creds, config, local=False)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from benchfleet.cli.output import print_json, printable, say
 from benchfleet.deploy import nats_binary
+from benchfleet.deploy.config_text import room_for_store
 from benchfleet.deploy.fleet import Fleet
 from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet.deploy.local import default_home
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, NatsServer, dotted
 from benchfleet.deploy.network import parse_address
 from benchfleet_proto.errors import InputError, UnreachableError
+from benchfleet_proto.units import MIB, format_size, parse_size
 
 EXAMPLES = [
     "benchfleet init fleet --host head.example.org --node gpu1 --node gpu2",
@@ -22,6 +24,7 @@ EXAMPLES = [
     "benchfleet init fleet --revoke gpu1",
 ]
 
+_MIN_STORE_BYTES = 64 * MIB
 _ROLES = ("controller", "operator", "subscriber")
 
 
@@ -36,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rotate", action="append", default=[], choices=_ROLES, help="give a role a new password")
     parser.add_argument("--renew", action="store_true", help="give the servers a new certificate")
     parser.add_argument("--store-dir", type=Path, metavar="DIR", help="where a new fleet's servers keep their data")
+    parser.add_argument(
+        "--store-size",
+        type=_size,
+        metavar="SIZE",
+        help="the most that a server stores (default: 3/4 of what is free here)",
+    )
     parser.add_argument("--nats-version", metavar="X.Y.Z", help="the servers' version (default: the one on this host)")
     parser.add_argument("--json", action="store_true", help="print the paths as JSON")
 
@@ -74,6 +83,12 @@ def _listed(text: str) -> list[str]:
     return items
 
 
+def _size(text: str) -> int:
+    if (size := parse_size(text)) < _MIN_STORE_BYTES:
+        raise argparse.ArgumentTypeError(f"must be {format_size(_MIN_STORE_BYTES)} or more, with its unit")
+    return size
+
+
 def _create(folder: FleetFolder, args: argparse.Namespace, installed: NatsServer | None) -> Fleet:
     if args.revoke or args.rotate or args.renew:
         raise InputError(f"{folder.path} holds no fleet that you can read; name the folder that `init` made")
@@ -81,7 +96,8 @@ def _create(folder: FleetFolder, args: argparse.Namespace, installed: NatsServer
     # With none installed yet, the oldest version's configuration is the one that every server can read.
     default = REPLICATION_VERSION if len(servers) > 1 else installed.version if installed else OLDEST_VERSION
     store = os.path.abspath(args.store_dir.expanduser() if args.store_dir else folder.default_store())
-    fleet = Fleet.new(servers, store, _version(args.nats_version, len(servers)) or default)
+    size = args.store_size or room_for_store(Path(store))
+    fleet = Fleet.new(servers, store, size, _version(args.nats_version, len(servers)) or default)
     fleet.add_nodes(args.node)
     folder.create(fleet)
     return fleet
@@ -96,6 +112,7 @@ def _change(folder: FleetFolder, args: argparse.Namespace) -> Fleet:
                 "leave out --host and --store-dir, or name a new folder"
             )
         fleet.nats_version = _version(args.nats_version, len(fleet.servers)) or fleet.nats_version
+        fleet.store_size = args.store_size or fleet.store_size
         fleet.revoke_nodes(args.revoke)
         fleet.add_nodes(args.node)
         fleet.rotate(args.rotate)
@@ -135,8 +152,8 @@ def _first_steps(folder: FleetFolder, fleet: Fleet, installed: NatsServer | None
 
 def _next_steps(folder: FleetFolder, fleet: Fleet, args: argparse.Namespace) -> list[str]:
     lines = [f"the fleet at {fleet.url} has {len(fleet.nodes)} node(s)"]
-    if args.nats_version or args.node or args.revoke or args.rotate or args.renew:
-        verb = "restart" if args.nats_version else "reload"
+    if args.nats_version or args.store_size or args.node or args.revoke or args.rotate or args.renew:
+        verb = "restart" if args.nats_version or args.store_size else "reload"
         lines.append(f"NOT IN FORCE until you {verb} nats-server:")
         if len(fleet.servers) > 1:
             lines.append(f"  copy {folder.nats} to each server, and there:")

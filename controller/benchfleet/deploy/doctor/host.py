@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchfleet.deploy.doctor.finding import Finding, disk_finding
 from benchfleet.deploy.nats_binary import dotted, find_nats_server
+from benchfleet.deploy.private_files import nearest_existing
 from benchfleet_proto.errors import UnreachableError
 
 NVIDIA_SMI_SECONDS = 15
@@ -27,7 +28,7 @@ def check_binary(home: Path) -> Finding:
 
 
 def check_disk(home: Path) -> Finding:
-    existing = next(folder for folder in (home, *home.parents) if os.path.exists(folder))
+    existing = nearest_existing(home)
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Finding("disk", "fail", f"{home} cannot be written", "set BENCHFLEET_HOME to a folder of your own")
     return disk_finding(f"for {home}", shutil.disk_usage(existing).free)
