@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 import ssl
 from collections.abc import Callable
@@ -20,6 +21,9 @@ CLOSE_SECONDS = 2.0
 
 BUS_ERRORS = (nats.errors.Error, TimeoutError, OSError)
 """What any call on a connection may raise. The outcome is then unknown."""
+
+# The way that nats-py starts TLS draws this harmless warning onto stderr whenever such a connection ends.
+logging.getLogger("asyncio").addFilter(lambda record: "returning true from eof_received()" not in str(record.msg))
 
 
 def server_urls(servers: str) -> list[str]:

@@ -81,7 +81,7 @@ def read_credentials(path: str | Path) -> Credentials:
     if seed := re.search(rf"^[ \t]*({_SEED})[ \t\r]*$", text, re.MULTILINE):
         return Credentials(nkey_seed=seed[1])
     try:
-        fields = {key.lower(): value for key, value in tomllib.loads(text).items()}
+        fields = {key.lower(): value for key, value in tomllib.loads("\n".join(text.splitlines())).items()}
         for key, value in fields.items():
             if key.endswith("_file") and isinstance(value, str):
                 fields[key] = str(path.parent / os.path.expanduser(value))

@@ -48,7 +48,9 @@ def test_from_nothing_to_a_finished_job(tmp_path, capsys, servers, binary):
         processes.enter_context(started([*agent, "--simulate", "single"], tmp_path / "node"))
         assert until(joined, timeout=60) == ["gpu1.example.org"]
         run = ["benchfleet", "run", "--creds", creds, "--", "echo", "over TLS"]
-        assert subprocess.run(run, stdout=subprocess.PIPE, check=True).stdout.startswith(b"over TLS\n")
+        result = subprocess.run(run, capture_output=True, text=True)
+        assert (result.returncode, result.stdout) == (0, "over TLS\n")
+        assert [line for line in result.stderr.splitlines() if "ssl" in line] == []
 
         main([*doctor[1:], "--json"])
         findings = {finding["check"]: finding for finding in map(json.loads, capsys.readouterr().out.splitlines())}

@@ -15,6 +15,8 @@ def check_fleet(status: Status, nodes: Sequence[NodeView], *, local: bool) -> It
     if status.dropped_messages:
         detail = f"has dropped {status.dropped_messages} message(s) that it could not use"
         yield Finding("controller", "warn", detail, "look in its log; does another program publish on benchfleet.>?")
+    # The local cluster's simulated hosts of an earlier `up` are gone on purpose.
+    nodes = [node for node in nodes if not (local and node.simulated and node.state == "lost")]
     yield from _check_nodes(nodes, local)
     present = [node for node in nodes if node.state != "lost"]
     disks = sorted((node.disk_free, node.name) for node in present if node.disk_free is not None)
