@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from benchfleet_proto import FORMAT_VERSION
-from benchfleet_proto.record import StepRecord
+from benchfleet_proto.record import Artifact, StepRecord
 from benchfleet_proto.spec import JobSpec, Origin, Params
 from benchfleet_proto.topology import Topology
 
@@ -143,6 +143,19 @@ class Held(Struct, frozen=True, kw_only=True):
     """Its processes are gone."""
 
 
+class GpuLoad(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The latest reading of a GPU."""
+
+    gpu: int
+    utilisation: float | None = None
+    """Percent."""
+    temperature: float | None = None
+    """Celsius."""
+    power: float | None = None
+    """Watts."""
+    memory_used: int | None = None
+
+
 class Heartbeat(Struct, frozen=True, kw_only=True):
     """On `subjects.beats`: periodically, and at once after a reconnect, a probe or a change of condition."""
 
@@ -161,6 +174,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     condition: Condition = Condition()
     disk_free: int | None = None
     attempts: list[Held] = []
+    load: list[GpuLoad] = []
 
 
 class HostEvidence(Struct, frozen=True, kw_only=True):
@@ -191,6 +205,9 @@ class Exit(Struct, frozen=True, kw_only=True, tag=True):
     seconds: float = 0.0
     workdir: str | None = None
     evidence: list[HostEvidence] = []
+    artifacts: list[Artifact] = []
+    warnings: list[str] = []
+    environment: dict[str, str] = {}
     survivors: bool = False
     """Some process outlived SIGKILL, so the GPUs cannot be given out."""
     health_unchecked: bool = False

@@ -74,6 +74,15 @@ class NodeShare(Struct, frozen=True, kw_only=True):
     simulated: bool = False
 
 
+class Artifact(Struct, frozen=True, kw_only=True):
+    """A file that was brought back."""
+
+    path: str
+    size: int
+    sha256: str
+    rank: int = 0
+
+
 class AttemptRecord(Struct, frozen=True, kw_only=True):
     number: int
     token: str
@@ -88,6 +97,7 @@ class AttemptRecord(Struct, frozen=True, kw_only=True):
     metrics: list[Metric] = []
     """Rows of an attempt that was retried. The last attempt's are the job's."""
     telemetry: list[dict[str, object]] = []
+    artifacts: list[Artifact] = []
     placement: Reason | None = None
     decision: Reason | None = None
     """Why it was or was not retried."""
@@ -112,6 +122,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     submitted_at: str | None = None
     ended_at: str | None = None
     retry_of: int | None = None
+    imported_from: str | None = None
+    """The log file that `import` made it from."""
     reason: Reason | None = None
     """Why it waits, or why it ended without success."""
     attempts: list[AttemptRecord] = []

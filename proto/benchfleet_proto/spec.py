@@ -107,6 +107,21 @@ class RuleSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unrecoverable: bool = False
 
 
+class ShippedFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    path: str
+    size: Bytes
+    sha256: str
+    executable: bool = False
+
+
+class Precision(Struct, frozen=True, kw_only=True):
+    """When to stop repeating a cell before `repeat` is reached."""
+
+    least: Annotated[int, Meta(ge=2)]
+    half_width: Annotated[float, Meta(gt=0, lt=1)]
+    """Of the 95% confidence interval of each metric's mean, as a share of that mean."""
+
+
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, Meta(pattern=NAME_PATTERN)]
     steps: Annotated[list[Step], Meta(min_length=1, max_length=MAX_STEPS)]
@@ -117,6 +132,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stall_timeout: Seconds | None = None
     cooldown: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     repeat: Annotated[int, Meta(ge=1, le=MAX_JOBS_PER_SUBMISSION)] = 1
+    precision: Precision | None = None
+    on_disturbed: Literal["warn", "repeat"] = "warn"
     priority: Annotated[int, Meta(ge=-1_000_000, le=1_000_000)] = 0
     max_attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 3
     max_parallel: Annotated[int, Meta(ge=1)] | None = None
@@ -132,6 +149,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     actions: dict[str, Action] = {}
     files: list[str] = []
     """Paths or globs to ship to the node, relative to the job file's folder, which only the submitter knows."""
+    shipped: list[ShippedFile] = []
+    """What `files` came to when it was submitted."""
     artifacts: list[str] = []
     """Paths or globs to bring back, relative to the folder that the job runs in."""
 
@@ -141,6 +160,7 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     owner: Annotated[str, Meta(min_length=1, max_length=128)]
     folder: str | None = None
+    git_commit: Annotated[str, Meta(max_length=64)] | None = None
     search_env: dict[str, str] = {}
     """PATH and its kin from the submitting shell. Sent only to the local cluster, which shares its files."""
 

@@ -103,13 +103,15 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         blame.note_success(context, attempt)
     metrics = verdict.metrics if decision is None else [replace(metric, partial=True) for metric in verdict.metrics]
     reason, backoff = (decision.reason, decision.backoff) if decision else (None, None)
+    exits = sorted(attempt.exits.items())
     record = replace(
         attempt.record,
         ended_at=context.time,
         exit_code=verdict.exit_code,
         diagnosis=diagnosis,
         workdir=attempt.exits[0].workdir,
-        steps=[replace(step, rank=rank) for rank, report in sorted(attempt.exits.items()) for step in report.steps],
+        steps=[replace(step, rank=rank) for rank, report in exits for step in report.steps],
+        artifacts=[replace(file, rank=rank) for rank, report in exits for file in report.artifacts],
         metrics=[] if backoff is None else metrics,
         decision=reason,
         free=bool(decision and decision.free),

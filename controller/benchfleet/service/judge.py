@@ -149,6 +149,8 @@ class _Case:
                     )
 
     def _notes(self) -> Iterator[str]:
+        for report in self._exits.values():
+            yield from report.warnings
         for run in self._runs:
             name, record = run.spec.name, run.record
             if record.state == "skipped" and run.rank == 0 and run.spec.when:
