@@ -10,7 +10,8 @@ import msgspec
 
 from benchfleet.diagnosis import verdict
 from benchfleet.diagnosis.builtin import builtin
-from benchfleet.diagnosis.custom import MAX_JOB_RULES, CustomRules, checked_actions, checked_rules, read_site_file
+from benchfleet.diagnosis.custom import MAX_JOB_RULES, checked_actions, checked_rules, read_site_file
+from benchfleet.diagnosis.custom_search import CustomRules
 from benchfleet.diagnosis.rule import Rule, RuleEntry, Strength
 from benchfleet.diagnosis.scanner import Scanner
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action

@@ -3,7 +3,7 @@
 import threading
 import tomllib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
 
@@ -20,8 +20,9 @@ from benchfleet.diagnosis.xids import xid_entries
 _NARROWEST_FIRST = (
     *("buffer_limit", "gpu_hardware", "shm", "port_in_use", "disk_full", "gpu_hang", "kernel_fault", "peer_access"),
     *("driver", "unsupported", "gpu_oom", "host_oom", "wrong_result", "timeout", "node_lost", "user_error"),
-    *("download", "model_load", "collective_timeout", "network", "crash", "unknown"),
+    *("download", "model_load", "collective_timeout", "network", "crash", "unknown", "none"),
 )
+_CACHED_WORD_SETS = 2048
 
 
 class Excuse(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,9 +47,15 @@ class Builtin:
             key=lambda rule: (rule.strength, _NARROWEST_FIRST.index(rule.category)),
         )
         self.excuses = msgspec.convert(_data("harmless.toml")["harmless"], list[Excuse])
-        excused = [(excuse.categories, Patterns(excuse.pattern)) for excuse in self.excuses]
         self._excused = {
-            category: [patterns for categories, patterns in excused if not categories or category in categories]
+            category: _any_of(
+                tuple(
+                    expression
+                    for excuse in self.excuses
+                    if category in (excuse.categories or [category])
+                    for expression in excuse.pattern
+                )
+            )
             for category in _NARROWEST_FIRST
         }
         self.advice: dict[str, str] = _data("advice.toml")
@@ -65,6 +72,7 @@ class Builtin:
                 for word in required_words(expression):
                     users.setdefault(word, set()).add(position)
         self._rules_of_word = list(users.values())
+        self._rules_to_try = lru_cache(_CACHED_WORD_SETS)(self._rules_of)
         self._database = hyperscan.Database()
         self._database.compile(
             [word.encode() for word in users], list(range(len(users))), flags=hyperscan.HS_FLAG_CASELESS, literal=True
@@ -97,12 +105,19 @@ class Builtin:
             self._database.scan(lines, on_word)
         return found
 
+    def _rules_of(self, words: frozenset[int]) -> list[Rule]:
+        return [self.rules[at] for at in sorted({at for word in words for at in self._rules_of_word[word]})]
+
     def _first_match(self, line: bytes, words: set[int]) -> Rule | None:
-        for position in sorted({position for word in words for position in self._rules_of_word[word]}):
-            rule = self.rules[position]
-            if rule.matches(line):
-                return None if any(excuse.matches(line) for excuse in self._excused[rule.category]) else rule
+        for rule in self._rules_to_try(frozenset(words)):
+            if rule.patterns.matches(line) and not (rule.unless and rule.unless.matches(line)):
+                return None if self._excused[rule.category].matches(line) else rule
         return None
+
+
+@cache
+def _any_of(expressions: tuple[str, ...]) -> Patterns:
+    return Patterns(expressions)
 
 
 @cache

@@ -8,7 +8,6 @@ from typing import cast, get_args
 
 import msgspec
 
-from benchfleet.diagnosis.patterns import Patterns
 from benchfleet.diagnosis.rule import Rule, RuleEntry, Strength, make_rule
 from benchfleet.logfiles import read_log
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
@@ -22,37 +21,11 @@ MAX_TEXT_CHARS = 2000
 """For a rule's patterns together, for its example, and for its advice."""
 MAX_PATTERN_COST = 2000
 """RE2 instructions: about one for each letter of the pattern, with its counted repeats written out."""
-MAX_TOTAL_COST = 50_000
 
 
 class _SiteFile(msgspec.Struct, forbid_unknown_fields=True):
     rules: list[RuleEntry] = []
     actions: dict[str, str] = {}
-
-
-class CustomRules:
-    """A job's rules and then its site's, the first that matches a line winning."""
-
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = tuple(rules)
-        self._patterns = Patterns([text for rule in rules for text in rule.patterns.expressions], ignore_case=False)
-        self._owners = [rule for rule in rules for _ in rule.patterns.expressions]
-        if self._patterns.cost() > MAX_TOTAL_COST:
-            raise InputError("the rules' patterns are too costly together; remove some, or shorten counted repeats")
-
-    def search(self, lines: bytes) -> list[tuple[int, int, Rule]]:
-        if not self._patterns.matches(lines):
-            return []
-        found = []
-        start = 0
-        for line in lines.split(b"\n"):
-            for position in self._patterns.which(line):
-                rule = self._owners[position]
-                if not (rule.unless and rule.unless.matches(line)):
-                    found.append((start, start + len(line), rule))
-                    break
-            start += len(line) + 1
-        return found
 
 
 def read_site_file(path: Path) -> tuple[list[Rule], dict[str, Action]]:

@@ -6,6 +6,7 @@ MAX_LINE_BYTES = 16 * 1024
 OVERLAP_BYTES = 512
 """A longer line is read in pieces that overlap, so that no signature falls between two."""
 
+_STRETCH_BYTES = 2048
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([0-~]|\][^\x07\x1b\r\n]{0,512}(?:\x07|\x1b\\))")
 
 
@@ -27,4 +28,11 @@ def split_off_lines(data: bytes) -> tuple[bytes, bytes]:
 
 
 def without_terminal_codes(lines: bytes) -> bytes:
-    return _TERMINAL_CODE.sub(b"", lines) if b"\x1b" in lines else lines
+    # `find` is many times quicker than the expression, so that sees only the stretches that hold a code.
+    pieces: list[bytes | memoryview] = []
+    done = 0
+    while (start := lines.find(b"\x1b", done)) >= 0:
+        end = lines.find(b"\n", start + _STRETCH_BYTES) + 1 or len(lines)
+        pieces += memoryview(lines)[done:start], _TERMINAL_CODE.sub(b"", lines[start:end])
+        done = end
+    return b"".join([*pieces, memoryview(lines)[done:]]) if pieces else lines

@@ -1,52 +1,85 @@
 """Finds the fixed words that a built-in pattern cannot match without.
 
-Hyperscan needs many seconds to compile the whole rule book as expressions, and a few milliseconds to compile these
-words. So it only picks out the lines that may match, and RE2 decides.
+Compiling the whole rule book as Hyperscan expressions would slow every start. These words compile at once, so
+Hyperscan only picks out the lines that may match, and RE2 decides.
 """
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 _TOKEN = re.compile(
     r"""(?P<open>  \( (?:\?[-i]*:)? )
       | (?P<close> \) )
       | (?P<bar>   \| )
-      | (?P<optional> [?*] | \{0[,\d]*\} )
-      | (?P<repeat>   \+ | \{[,\d]+\} )
+      | (?P<maybe> \? )
+      | (?P<any_times> \* | \{0[,\d]*\} )
+      | (?P<repeat>    \+ | \{[,\d]+\} )
       | (?P<wild>  \[ (?:\\.|[^]\\])+ \] | \\x[0-9a-f]{2} | \\\w | [.^$] )
-      | (?P<text>  (?: \\\W | [^][(){}|?*+.^$\\] )+ )""",
+      | (?P<text>  (?: (?: \\\W | [^][(){}|?*+.^$\\] ) (?! [?*+{] ) )+ | \\?. )""",
     re.VERBOSE,
 )
 _ESCAPE = re.compile(r"\\(.)")
+_ALARMING = re.compile("error|fail|fatal|unable|not |n.t |invalid|exceed|kill|abort|denied|refus|lost|timed out|stuck")
+_ALARMING_BONUS = 3
+"""Healthy logs are full of "device" and "socket", so a word of failure is worth more than its length."""
+_TELLING_ENOUGH = 16
+_MAX_JOINED_WORDS = 32
+
+
+class _Part(NamedTuple):
+    words: list[str]
+    exact: bool
+    """It matches one of the words and nothing more, so it can be joined to its neighbours."""
+
+
+_ANYTHING = _Part([""], False)
 
 
 def required_words(pattern: str) -> list[str]:
     """Words of which every match holds at least one, in lower case. Holds "" if the pattern needs none."""
-    return _alternatives(_TOKEN.finditer(pattern.lower()))
+    return _alternatives(_TOKEN.finditer(pattern.lower())).words
 
 
-def _alternatives(tokens: Iterator[re.Match[str]]) -> list[str]:
-    words: list[str] = []
-    parts = [[""]]
-    previous = None
+def _alternatives(tokens: Iterator[re.Match[str]]) -> _Part:
+    branches: list[list[_Part]] = [[]]
     for token in tokens:
-        kind = token.lastgroup
-        if kind == "close":
-            break
-        if kind == "bar":
-            words += _most_telling(parts)
-            parts = [[""]]
-        elif kind == "open":
-            parts.append(_alternatives(tokens))
-        elif kind == "text":
-            parts.append([_ESCAPE.sub(r"\1", token[0])])
-        elif kind == "wild":
-            parts.append([""])
-        elif kind == "optional":
-            parts[-1] = [parts[-1][0][:-1] if previous == "text" else ""]
-        previous = kind
-    return words + _most_telling(parts)
+        parts = branches[-1]
+        match token.lastgroup:
+            case "close":
+                break
+            case "bar":
+                branches.append([])
+            case "open":
+                parts.append(_alternatives(tokens))
+            case "text":
+                parts.append(_Part([_ESCAPE.sub(r"\1", token[0]) if "\\" in token[0] else token[0]], True))
+            case "wild":
+                parts.append(_ANYTHING)
+            case "maybe":
+                parts[-1] = _Part([*parts[-1].words, ""], True) if parts[-1].exact else _ANYTHING
+            case "any_times":
+                parts[-1] = _ANYTHING
+            case "repeat":
+                parts[-1] = _Part(parts[-1].words, False)
+    best = [_most_telling(parts) for parts in branches]
+    return _Part([word for part in best for word in part.words], all(part.exact for part in best))
 
 
-def _most_telling(parts: list[list[str]]) -> list[str]:
-    return max(parts, key=lambda words: min(map(len, words)))
+def _most_telling(parts: list[_Part]) -> _Part:
+    if len(parts) <= 1:
+        return parts[0] if parts else _Part([""], True)
+    choices = [_Part(part.words, False) for part in parts]
+    for first, part in enumerate(parts):
+        words = part.words
+        for last in range(first + 1, len(parts) if part.exact else 0):
+            following = parts[last]
+            if not following.exact or len(words) * len(following.words) > _MAX_JOINED_WORDS:
+                break
+            words = [word + more for word in words for more in following.words]
+            choices.append(_Part(words, first == 0 and last == len(parts) - 1))
+    return max(choices, key=lambda part: (min(*map(_worth, part.words), _TELLING_ENOUGH), part.exact, -len(part.words)))
+
+
+def _worth(word: str) -> int:
+    return len(word) + (_ALARMING_BONUS if len(word) < _TELLING_ENOUGH and _ALARMING.search(word) else 0)

@@ -1,8 +1,8 @@
 """Regular expressions over bytes that run in linear time, whoever wrote them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import re2
 
@@ -20,8 +20,10 @@ class Patterns:
         # Logs hold bytes that are not UTF-8, and `.` must pass over them.
         self._options.encoding = re2.Options.Encoding.LATIN1
 
-    def matches(self, text: bytes) -> bool:
-        return self._set.Match(text) is not None
+    @cached_property
+    def matches(self) -> Callable[[bytes], object]:
+        """Gives something true for text that matches. It is RE2's own method, as it is called for many lines."""
+        return cast("Callable[[bytes], object]", self._set.Match)
 
     def which(self, text: bytes) -> list[int]:
         """The positions of the expressions that match, in order."""

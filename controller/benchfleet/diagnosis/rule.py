@@ -54,7 +54,7 @@ class Rule:
     """A site or a job brought it."""
 
     def matches(self, line: bytes) -> bool:
-        return self.patterns.matches(line) and not (self.unless and self.unless.matches(line))
+        return bool(self.patterns.matches(line)) and not (self.unless and self.unless.matches(line))
 
 
 # Programs often catch these and carry on, so one line of them does not prove that a run failed.

@@ -1,22 +1,16 @@
 """Reads one log as it arrives, in bounded memory."""
 
-import time
 from collections.abc import Iterable
 
 from benchfleet.diagnosis.builtin import Builtin
-from benchfleet.diagnosis.custom import CustomRules
+from benchfleet.diagnosis.custom_search import BLOCK_BYTES, BURST_SECONDS, CustomRules
 from benchfleet.diagnosis.lines import split_off_lines, without_terminal_codes
 from benchfleet.diagnosis.rule import Rule
 from benchfleet.diagnosis.tally import OUTLIVED, Sighting, Tally
 
 MAX_EVIDENCE_CHARS = 500
 _EVIDENCE_LEAD_BYTES = 120
-_BLOCK_BYTES = 256 * 1024
-_CUSTOM_BLOCK_BYTES = 16 * 1024
-"""Smaller, so that a slow pattern is noticed soon."""
-_CUSTOM_BURST_SECONDS = 0.25
-_CUSTOM_SECONDS_PER_BYTE = 0.5e-6
-_CUSTOM_SECONDS_PER_LINE = 20e-6
+_BUILTIN_BLOCK_BYTES = 256 * 1024
 
 
 class Scanner:
@@ -30,12 +24,12 @@ class Scanner:
         self._tally = Tally()
         self._rest = b""
         self._with_rest: Tally | None = None
-        self._allowance = _CUSTOM_BURST_SECONDS
+        self._allowance = BURST_SECONDS
         self.dropped_custom_rules = False
 
     def feed(self, data: bytes) -> None:
         self._with_rest = None
-        size = _CUSTOM_BLOCK_BYTES if self._custom else _BLOCK_BYTES
+        size = BLOCK_BYTES if self._custom else _BUILTIN_BLOCK_BYTES
         for start in range(0, len(data), size):
             lines, self._rest = split_off_lines(self._rest + data[start : start + size])
             if lines:
@@ -73,7 +67,10 @@ class Scanner:
         for start, end, rule in self._search(lines):
             if start > read:
                 self._count_work(lines, read, start, last_failure, tally)
-            read, last_failure = end + 1, lines[start:end]
+            read, last_failure = end + 1, b""
+            if tally.excuses(rule):
+                continue
+            last_failure = lines[start:end]
             seen = tally.sightings.get(rule)
             if seen is None or tally.work - seen.work_before_last >= OUTLIVED:
                 tally.lines += numbered.count(b"\n", counted, start)
@@ -94,16 +91,13 @@ class Scanner:
         if not (custom := self._search_custom(lines)):
             return found
         by_start = {match[0]: match for match in (*found, *custom)}
-        return [match for _, match in sorted(by_start.items()) if match[2].category != "none"]
+        harmless = {start for start, _, rule in custom if rule.category == "none"}
+        return [match for start, match in sorted(by_start.items()) if start not in harmless]
 
     def _search_custom(self, lines: bytes) -> list[tuple[int, int, Rule]]:
         if self._custom is None:
             return []
-        began = time.thread_time()
-        found = self._custom.search(lines)
-        # Linear time can still be slow, for a pattern and a log that are made for each other.
-        earned = len(lines) * _CUSTOM_SECONDS_PER_BYTE + lines.count(b"\n") * _CUSTOM_SECONDS_PER_LINE
-        self._allowance = min(self._allowance + earned - (time.thread_time() - began), _CUSTOM_BURST_SECONDS)
+        found, self._allowance = self._custom.search(lines, self._allowance)
         if self._allowance < 0:
             self._custom, self.dropped_custom_rules = None, True
         return found
@@ -111,7 +105,7 @@ class Scanner:
     def _count_work(self, lines: bytes, start: int, end: int, last_failure: bytes, tally: Tally) -> None:
         known = self._builtin
         if last_failure:
-            tally.handled = known.handled.matches(last_failure)
+            tally.handled = bool(known.handled.matches(last_failure))
         while tally.work < tally.work_wanted and (found := known.any_progress.find(lines, start, end)) >= 0:
             start = lines.find(b"\n", found) + 1
             line = lines[lines.rfind(b"\n", 0, found) + 1 : start - 1]

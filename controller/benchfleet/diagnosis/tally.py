@@ -1,8 +1,9 @@
 """What one log has shown so far: the failures in it, and how much work followed each."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from benchfleet.diagnosis.rule import Rule
+from benchfleet.diagnosis.rule import Rule, Strength
 
 OUTLIVED = 8
 """After this many lines of work a failure is history. Fewer can come from other ranks, or from a queue draining."""
@@ -29,6 +30,19 @@ class Tally:
     work_wanted: int = 0
     handled: bool = False
     """The run said that it was dealing with the last failure, so the next line of work settles it."""
+    ignoring: Literal["traceback", "exception"] | None = None
+    """The next part of an exception that Python has said it ignores, as it does while shutting down."""
+
+    def excuses(self, rule: Rule) -> bool:
+        """Follows an ignored exception, and says whether this match is part of one."""
+        expected, self.ignoring = self.ignoring, None
+        if rule.category == "none":
+            self.ignoring = "traceback"
+        elif expected == "traceback" and rule.strength is Strength.AFTERMATH:
+            self.ignoring = "exception"
+        else:
+            return expected == "exception" and rule.category in ("user_error", "network", "unknown") and not rule.fatal
+        return True
 
     def work_since(self, rule: Rule) -> int:
         return self.work - self.sightings[rule].work_before_last

@@ -14,6 +14,8 @@ _EXIT_CATEGORIES = {
     128 + signal.SIGXFSZ: "disk_full",
     **{128 + signal.Signals[f"SIG{name}"]: "crash" for name in ("ILL", "TRAP", "ABRT", "BUS", "FPE", "SEGV", "SYS")},
 }
+_LASTING = ("gpu_hardware", "wrong_result")
+_OFTEN_RETRIED = ("network", "download")
 
 
 class Clue(NamedTuple):
@@ -35,6 +37,8 @@ def clues_in(tallies: Sequence[Tally]) -> list[Clue]:
             not (clue.rule.custom and clue.rule.strength < Strength.WEAK),
             clue.rule.strength,
             not clue.rule.custom,
+            # A failing GPU makes kernels fault, and the kernel's log is often printed after the job's.
+            not (clue.rule.category == "gpu_hardware" and clue.rule.strength is Strength.SPECIFIC),
             clue.rule.category == "unknown",
             clue.log,
             clue.sighting.order,
@@ -56,11 +60,9 @@ def root_cause(clues: Sequence[Clue], exit_code: int | None) -> Clue | None:
     """None if the run was healthy, or if the exit code says more than the text."""
     if exit_code == 0:
         return fatal_cause(clues)
+    standing = [clue for clue in clues if _stands(clue)]
     if exit_code is None:
-        return next((clue for clue in clues if _stands(clue) and not _shrugged_off(clue)), None)
-    standing = [
-        clue for clue in clues if _stands(clue) and not (clue.rule.strength is Strength.WEAK and clue.work_since)
-    ]
+        return standing[0] if standing else None
     if standing and standing[0].rule.strength < Strength.AFTERMATH:
         return standing[0]
     if (by_exit := category_of_exit(exit_code)) != "unknown":
@@ -74,11 +76,8 @@ def category_of_exit(exit_code: int) -> str:
 
 
 def _stands(clue: Clue) -> bool:
-    lasting = clue.rule.fatal and clue.rule.category in ("gpu_hardware", "wrong_result")
-    return lasting or clue.work_since < OUTLIVED
-
-
-def _shrugged_off(clue: Clue) -> bool:
-    """With no exit code to say that the run failed, any work at all answers a doubtful line."""
-    doubtful = clue.rule.strength >= Strength.WEAK or clue.rule.category in ("network", "download")
-    return doubtful and not clue.rule.fatal and clue.work_since > 0
+    rule = clue.rule
+    if rule.fatal:
+        return rule.category in _LASTING or clue.work_since < OUTLIVED
+    doubtful = rule.strength >= Strength.WEAK or rule.category in _OFTEN_RETRIED
+    return clue.work_since < (1 if doubtful else OUTLIVED)
