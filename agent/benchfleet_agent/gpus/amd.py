@@ -2,19 +2,24 @@
 
 import os
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
 from benchfleet_agent.gpus.amd_processes import VulkanProcesses, rocm_processes
+from benchfleet_agent.gpus.amd_sensors import AmdSensors
 from benchfleet_agent.gpus.card import Card, Device, Fault, Reading, Survey
-from benchfleet_agent.gpus.host import Host, entries, read, read_number
+from benchfleet_agent.gpus.host import Host, entries, first_bytes, read, read_number
+from benchfleet_agent.gpus.sample import Sample
 from benchfleet_proto.topology import Gpu
 from benchfleet_proto.topology_text import xgmi_labels
 
 MAX_MINOR_COMPUTE_UNITS = 16
 """An APU up to this size is a CPU's built-in graphics. Strix Halo has 32 or 40."""
+SHARED_SAMPLE_SECONDS = 0.9
+"""How long one look at a card serves all its partitions."""
 
 _XGMI = 11
 _INDIRECT = (1000, 0)
@@ -47,6 +52,9 @@ class AmdCard(Card):
         self._vulkan = VulkanProcesses(host, address)
         self.kfd_ids: set[int] = set()
         self.unified = False
+        self.sensors = AmdSensors(self._folder)
+        self.partitioned = False
+        self._shared_sample: Sample | None = None
 
     def probe(self, with_processes: bool) -> Reading:
         if self._was_on_bus and not self._folder.exists():
@@ -54,7 +62,7 @@ class AmdCard(Card):
         # The other files would wake a sleeping card, and nothing computes on one.
         if read(self._folder / "power/runtime_status") == "suspended":
             return Reading(ecc_errors=self.reading.ecc_errors, processes={})
-        if _first_bytes(self._folder / "config", 2) == b"\xff\xff":
+        if first_bytes(self._folder / "config", 2) == b"\xff\xff":
             return Reading(Fault("lost", "the GPU does not answer on the PCI bus"))
         errors = re.search(r"^ue: (\d+)", read(self._folder / "ras/umc_err_count"), re.MULTILINE)
         return Reading(
@@ -62,6 +70,13 @@ class AmdCard(Card):
             processes=self._processes() if with_processes else None,
             memory=self.shared_memory() if self.unified and with_processes else None,
         )
+
+    def sample(self, part: int | None) -> Sample | None:
+        if not self.partitioned:
+            return self.sensors.read(self.unified)
+        if not self._shared_sample or time.monotonic() - self._shared_sample.at > SHARED_SAMPLE_SECONDS:
+            self._shared_sample = self.sensors.read(self.unified).of_part(None)
+        return self._shared_sample
 
     def shared_memory(self) -> int:
         """GTT is only a cap on the host's memory, and can be set above what there is."""
@@ -77,14 +92,6 @@ class AmdCard(Card):
             (pids,) = found.values()
             pids |= self._vulkan.find(self.size("vram_used") + self.size("gtt_used"), pids)
         return found
-
-
-def _first_bytes(path: Path, count: int) -> bytes:
-    try:
-        with path.open("rb", buffering=0) as file:
-            return file.read(count)
-    except OSError:
-        return b""
 
 
 class Amd:
@@ -141,6 +148,8 @@ class Amd:
             numa = min(near)[1] if near else None
         on_card = [bridge for bridge in host.route(node.address) if host.is_on_card(bridge)]
         slot = host.pci(on_card[0]) if on_card else folder
+        card.partitioned = partitions > 1
+        card.sensors.slot = None if is_apu else slot
         gpu = Gpu(
             index=index,
             vendor="amd",
@@ -183,7 +192,7 @@ def _is_apu(properties: dict[str, int], architecture: str | None, folder: Path) 
     """KFD does not say. For chips newer than the list, the third byte of `gpu_metrics` is 1 on discrete cards only."""
     if properties.get("cpu_cores_count") or _APU_ARCHITECTURES.fullmatch(architecture or ""):
         return True
-    return _first_bytes(folder / "gpu_metrics", 4)[2:3] > b"\x01"
+    return first_bytes(folder / "gpu_metrics", 4)[2:3] > b"\x01"
 
 
 def _link(nodes: list[_Node], survey: Survey) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benchfleet_agent.gpus.lane import Lane
+from benchfleet_agent.gpus.sample import Sample
 from benchfleet_proto.topology import Gpu
 
 
@@ -42,6 +43,10 @@ class Card(ABC):
     @abstractmethod
     def probe(self, with_processes: bool) -> Reading:
         """Blocks, so it runs on the lane."""
+
+    def sample(self, part: int | None) -> Sample | None:
+        """The sensors of one `Device.part`, or None if the card does not answer. Blocks too."""
+        return None
 
 
 @dataclass

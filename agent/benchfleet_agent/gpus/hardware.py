@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ import msgspec
 from benchfleet_agent.gpus import findings, visibility
 from benchfleet_agent.gpus.card import Card, Device, Fault
 from benchfleet_agent.gpus.discovery import Discovery, Inventory
-from benchfleet_agent.gpus.host import Host, parse_cpus
+from benchfleet_agent.gpus.host import Host, parse_cpus, read
 from benchfleet_agent.gpus.monitor import Monitor
 from benchfleet_agent.gpus.selection import restrict, select
 from benchfleet_proto.errors import InputError
@@ -42,6 +43,7 @@ class HardwareMonitor(Monitor):
         self._devices: dict[int, Device] = {}
         self._nearest_cpus: dict[int, set[int]] = {}
         self._strangers: dict[int, set[int]] = {}
+        self._intruders: dict[int, int | None] = {}
         self._foreign: set[int] = set()
         self._xid_pending = False
         self._on_change: Callable[[], object] | None = None
@@ -79,6 +81,15 @@ class HardwareMonitor(Monitor):
     def cpus(self, indices: Sequence[int]) -> set[int] | None:
         near = [self._nearest_cpus.get(index, set()) for index in indices]
         return set().union(*near) if near and all(near) else None
+
+    def device(self, index: int) -> Device | None:
+        return self._devices.get(index)
+
+    def intruder(self, index: int) -> str | None:
+        if (pid := self._intruders.get(index)) is None:
+            return None
+        name = re.sub(r"[^\w .:+-]", "?", read(self._host.root / f"proc/{pid}/comm"), flags=re.ASCII)
+        return f"process {pid} ({name})" if name else f"process {pid}"
 
     def mark(self, indices: Sequence[int]) -> str:
         errors = {index: self._devices[index].card.reading.ecc_errors for index in indices if index in self._devices}
@@ -152,7 +163,12 @@ class HardwareMonitor(Monitor):
         strangers = {pid for pid in processes.get(device.part, ()) if not self._owns(pid)}
         before, self._strangers[index] = self._strangers.get(index, strangers), strangers
         # A pid that is gone may be an attempt that has just ended. If it stays listed, it is in another container.
-        is_foreign = any(pid in before or (self._host.root / f"proc/{pid}").exists() for pid in strangers)
+        visible = {pid for pid in strangers if (self._host.root / f"proc/{pid}").exists()}
+        lasting = visible | (strangers & before)
+        is_foreign = bool(lasting)
+        # A pid that we cannot see may be the attempt's own, unless the driver also lists one that we know as ours.
+        knows_ours = len(strangers) < len(processes.get(device.part, ()))
+        self._intruders[index] = min(lasting if knows_ours else visible, default=None)
         changed = is_foreign != (index in self._foreign)
         self._foreign = self._foreign | {index} if is_foreign else self._foreign - {index}
         return changed

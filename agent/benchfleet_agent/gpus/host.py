@@ -26,6 +26,14 @@ def read_number(path: Path | str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def first_bytes(path: Path | str, count: int) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(count)
+    except OSError:
+        return b""
+
+
 def entries(folder: Path | str) -> list[str]:
     try:
         return sorted(os.listdir(folder))

@@ -24,10 +24,14 @@ class Lane:
         since = self._busy_since
         if since is not None and time.monotonic() - since >= seconds:
             raise TimeoutError
+        async with asyncio.timeout(seconds):
+            return await asyncio.wrap_future(self.submit(function))
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Without waiting. The caller must not pile calls up behind one that hangs."""
         future: Future[T] = Future()
         self._calls.put((function, future))
-        async with asyncio.timeout(seconds):
-            return await asyncio.wrap_future(future)
+        return future
 
     def close(self) -> None:
         self._calls.put(None)

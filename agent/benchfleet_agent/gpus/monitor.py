@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from benchfleet_agent.gpus import visibility
+from benchfleet_agent.gpus.card import Device
 from benchfleet_agent.gpus.selection import restrict, select
 from benchfleet_proto.messages import HostEvidence
 from benchfleet_proto.topology import Topology
@@ -33,6 +34,14 @@ class Monitor:
 
     def cpus(self, indices: Sequence[int]) -> set[int] | None:
         """The CPUs to pin a job on these GPUs to, or None to leave it alone."""
+        return None
+
+    def device(self, index: int) -> Device | None:
+        """The hardware behind a GPU. A simulated one has none."""
+        return None
+
+    def intruder(self, index: int) -> str | None:
+        """A process that computes on the GPU and is surely not of any attempt."""
         return None
 
     def mark(self, indices: Sequence[int]) -> str:

@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from benchfleet_agent.gpus.card import Card, Device, Fault, Reading, Survey
 from benchfleet_agent.gpus.host import Host, entries, read
 from benchfleet_agent.gpus.lane import Lane
-from benchfleet_agent.gpus.nvml import NO_INSTANCE, XID_EVENT, Identity, NvidiaCard, address_of, ask
+from benchfleet_agent.gpus.nvml import NO_INSTANCE, XID_EVENT, Identity, NvidiaCard, address_of
+from benchfleet_agent.gpus.nvml_calls import ask
 from benchfleet_proto.topology import Gpu
 
 EVENT_WAIT_SECONDS = 5

@@ -11,6 +11,9 @@ from msgspec.structs import replace
 
 from benchfleet_agent.gpus.card import Card, Fault, Reading
 from benchfleet_agent.gpus.host import Host, read
+from benchfleet_agent.gpus.nvml_calls import FATAL, ask, running
+from benchfleet_agent.gpus.nvml_sensors import memory_used, read_sensors
+from benchfleet_agent.gpus.sample import Sample
 from benchfleet_proto.topology import Gpu
 from benchfleet_proto.units import GIB
 
@@ -24,23 +27,7 @@ _UNIFIED_MODELS = ("GB10", "Orin", "Thor", "Tegra", "Xavier")
 _SWITCH = 2
 _SWITCH_LINKS_FIELD, _RECOVERY_FIELD = 147, 230
 _RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a reboot"}
-_FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _AFFINITY_WORDS = 16
-
-
-def ask(name: str, *arguments: object, vital: bool = False) -> Any:
-    """`nvmlDeviceGet<name>`, or None if it has no answer. Raises only if the card itself is gone.
-
-    A lost card may just say Unknown, but so may a healthy one about a feature, so that counts for `vital` calls only.
-    """
-    try:
-        return getattr(pynvml, f"nvmlDeviceGet{name}")(*arguments)
-    except UnicodeDecodeError:
-        return None
-    except pynvml.NVMLError as error:
-        if error.value in _FATAL or (vital and error.value == pynvml.NVML_ERROR_UNKNOWN):
-            raise
-        return None
 
 
 def address_of(handle: Any) -> int | None:
@@ -76,6 +63,7 @@ class NvidiaCard(Card):
         self.handle: Any = None
         self.identity: Identity | None = None
         self.denied = False
+        self._slice_handles: dict[int | None, Any] = {}
         self._fault = Fault("lost", "the driver has not described the GPU")
 
     def identify(self, driver: str | None, events: Any) -> None:
@@ -144,7 +132,9 @@ class NvidiaCard(Card):
             if handle and (uuid := ask("UUID", handle)):
                 model, memory = ask("Name", handle) or card.model, self._memory(handle) or None
                 gpu = replace(card, uuid=uuid, model=model, memory=memory, unified=False, mig=True)
-                slices.append((ask("GpuInstanceId", handle), gpu))
+                instance = ask("GpuInstanceId", handle)
+                slices.append((instance, gpu))
+                self._slice_handles[instance] = handle
         return slices
 
     def _nvlinks(self) -> Counter[str | None]:
@@ -166,7 +156,7 @@ class NvidiaCard(Card):
             try:
                 pynvml.nvmlDeviceRegisterEvents(self.handle, XID_EVENT, events)
             except pynvml.NVMLError as error:
-                if error.value in _FATAL:
+                if error.value in FATAL:
                     raise
 
     def probe(self, with_processes: bool) -> Reading:
@@ -191,6 +181,15 @@ class NvidiaCard(Card):
         memory = self._host.available_memory() if self.identity.gpu.unified else None
         return Reading(fault, errors, started if recovery == 0 else 0.0, processes, memory)
 
+    def sample(self, part: int | None) -> Sample | None:
+        if self.identity is None:
+            return None
+        try:
+            whole = read_sensors(self.handle, self.identity.gpu.unified)
+            return whole.of_part(memory_used(self._slice_handles[part])) if part in self._slice_handles else whole
+        except pynvml.NVMLError:
+            return None  # The next probe names the fault.
+
     def _processes(self, sliced: bool) -> dict[int | None, set[int]]:
         if sliced:
             # Asking the whole card needs privilege, and asking a slice does not.
@@ -203,21 +202,13 @@ class NvidiaCard(Card):
         return {None: self._computing(self.handle)}
 
     def _computing(self, handle: Any) -> set[int]:
-        computing = _running("Compute", handle)
+        computing = running("Compute", handle)
         if not computing:
             return set()
-        drawing = {process.pid for process in _running("Graphics", handle)}
+        drawing = {process.pid for process in running("Graphics", handle)}
         return {
             process.pid
-            for process in computing + _running("MPSCompute", handle)
+            for process in computing + running("MPSCompute", handle)
             if not (process.pid in drawing and (process.usedGpuMemory or 0) < MAX_DESKTOP_MEMORY)
             and not read(self._host.root / f"proc/{process.pid}/comm").startswith(_BYSTANDERS)
         }
-
-
-def _running(kind: str, handle: Any) -> list[Any]:
-    # On an old driver the name without a version raises an error that is not NVML's.
-    processes = ask(f"{kind}RunningProcesses_v3", handle)
-    if processes is None and hasattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2"):
-        processes = ask(f"{kind}RunningProcesses_v2", handle)  # Drivers before 510 have no later version.
-    return processes or []

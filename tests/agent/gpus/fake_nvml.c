@@ -115,6 +115,22 @@ NUMBER(NumaNodeId, "memory_numa")
 NUMBER(MaxMigDeviceCount, "slots")
 NUMBER(GpuInstanceId, "instance")
 NUMBER(PerformanceState, "state")
+NUMBER(UtilizationRates, "utilisation")
+NUMBER(PowerUsage, "power")
+NUMBER(EnforcedPowerLimit, "power_limit")
+
+#define WIDE(call, name) int nvmlDeviceGet##call(Device *d, u64 *out) { return wide(d, name, out); }
+WIDE(TotalEnergyConsumption, "energy")
+WIDE(CurrentClocksEventReasons, "reasons")
+WIDE(CurrentClocksThrottleReasons, "old_reasons")
+
+int nvmlDeviceGetTemperature(Device *d, unsigned sensor, unsigned *out) {
+    return sensor ? BAD_ARGUMENT : number(d, "temperature", out);
+}
+int nvmlDeviceGetClockInfo(Device *d, unsigned kind, unsigned *out) { return number(d, nth("clock", kind), out); }
+int nvmlDeviceGetMemoryInfo_v2(Device *d, u64 *version_total_reserved_free_used) {
+    return wide(d, "used", version_total_reserved_free_used + 4);
+}
 
 #define PROCESSES(call, name) \
     int nvmlDeviceGet##call(Device *d, unsigned *count, Process *out) { return processes(d, name, count, out); }
@@ -126,7 +142,10 @@ PROCESSES(MPSComputeRunningProcesses_v3, "mps")
 int nvmlDeviceGetUUID(Device *d, char *out, unsigned size) { return string(d, "uuid", out, size); }
 int nvmlDeviceGetName(Device *d, char *out, unsigned size) { return string(d, "name", out, size); }
 int nvmlDeviceGetPciInfo_v3(Device *d, Pci *out) { return string(d, "pci", out->bus_id, sizeof out->bus_id); }
-int nvmlDeviceGetMemoryInfo(Device *d, u64 *total) { return wide(d, "memory", total); }
+int nvmlDeviceGetMemoryInfo(Device *d, u64 *total_free_used) {
+    wide(d, "used_and_reserved", total_free_used + 2);
+    return wide(d, "memory", total_free_used);
+}
 int nvmlDeviceGetMigMode(Device *d, unsigned *now, unsigned *pending) { return number(d, "mig", now); }
 int nvmlDeviceGetSupportedEventTypes(Device *d, u64 *types) { return wide(d, "event_types", types); }
 int nvmlDeviceGetNvLinkState(Device *d, unsigned link, unsigned *out) { return number(d, nth("link", link), out); }

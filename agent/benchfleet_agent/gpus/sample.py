@@ -1,0 +1,41 @@
+"""What a GPU's sensors say at one moment."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# Why a GPU's clock is held down.
+IDLE = "idle"
+CLOCK_SETTING = "clock_setting"
+POWER_CAP = "power_cap"
+THERMAL = "thermal"
+POWER_BRAKE = "power_brake"
+HARDWARE_SLOWDOWN = "hardware_slowdown"
+"""The board or the host pulled the GPU's slowdown signal, and the driver does not say why."""
+
+
+class Sample(NamedTuple):
+    """None is unknown. Units: percent, bytes, watts, joules, degrees Celsius and MHz."""
+
+    at: float
+    """By the monotonic clock."""
+    utilisation: float | None = None
+    memory_used: int | None = None
+    power: float | None = None
+    energy: float | None = None
+    """A counter, with no meaning but in its differences."""
+    temperature: float | None = None
+    clock: float | None = None
+    memory_clock: float | None = None
+    power_limit: float | None = None
+    pcie_width: int | None = None
+    throttles: frozenset[str] = frozenset()
+    throttle_counts: Mapping[str, int] | None = None
+    """From cards that do not say what holds now: counters that rise while each reason does."""
+
+    def of_part(self, memory_used: int | None) -> "Sample":
+        """A slice or a partition shares its card's heat and clocks, but cannot claim its work or its power."""
+        return self._replace(utilisation=None, memory_used=memory_used, power=None, energy=None)
+
+
+def scaled(value: int | None, divisor: int) -> float | None:
+    return None if value is None else value / divisor
