@@ -8,6 +8,7 @@ from msgspec import Struct
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.categories import Action
 from benchfleet_proto.spec import Params
+from benchfleet_proto.telemetry import GpuTelemetry
 
 MAX_RECORD_BYTES = 512 * 1024
 
@@ -96,7 +97,9 @@ class AttemptRecord(Struct, frozen=True, kw_only=True):
     steps: list[StepRecord] = []
     metrics: list[Metric] = []
     """Rows of an attempt that was retried. The last attempt's are the job's."""
-    telemetry: list[dict[str, object]] = []
+    telemetry: list[GpuTelemetry] = []
+    disturbances: list[Reason] = []
+    """What may have skewed the measurement. The codes are in `telemetry.DISTURBANCES`."""
     artifacts: list[Artifact] = []
     placement: Reason | None = None
     decision: Reason | None = None
@@ -130,6 +133,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     metrics: list[Metric] = []
     warnings: list[str] = []
     environment: dict[str, object] = {}
+    """Flat. The keys are in `telemetry.ENVIRONMENT_KEYS`."""
 
 
 def timestamp(unix_seconds: float) -> str:

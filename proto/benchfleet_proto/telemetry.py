@@ -1,0 +1,67 @@
+"""What a record says of the conditions of a measurement. Whatever a host cannot report is None or left out."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_SERIES_POINTS = 120
+"""With whole numbers in the columns, the series of 8 GPUs take about 30 KB of JSON."""
+
+DISTURBANCES = ("thermal_throttling", "power_brake", "foreign_process", "narrow_pcie", "swapping")
+"""The codes in an attempt's `disturbances`."""
+
+ENVIRONMENT_KEYS = {
+    "gpu_model": "the model of the GPUs given",
+    "driver": "the GPU driver's version",
+    "links": "the links between the GPUs given, such as NV12",
+    "power_limit": "the GPUs' power limit, in watts",
+    "kernel": "the kernel's release",
+    "cpu": "the CPU's model",
+    "governor": "the CPU's frequency governor",
+    "git_commit": "the commit of the folder that the job was submitted from",
+}
+"""A record's `environment` is flat. A tool adds keys of the form `<tool>.build`. `compare` names any that differ."""
+
+Column = Annotated[list[int | None], Meta(max_length=MAX_SERIES_POINTS)]
+"""A value for each of `seconds`, None where a reading failed. Empty if the GPU has no such reading."""
+
+
+class TelemetrySeries(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Columns for plots."""
+
+    seconds: Annotated[list[float], Meta(max_length=MAX_SERIES_POINTS)] = []
+    """From the attempt's start, rounded to a tenth."""
+    utilisation: Column = []
+    """Percent."""
+    power: Column = []
+    """Watts."""
+    temperature: Column = []
+    """Degrees Celsius."""
+    clock: Column = []
+    """The cores' clock, in MHz."""
+    memory_mib: Column = []
+
+
+class GpuTelemetry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One GPU during one attempt. The summary covers every sample, and not only the points of `series`."""
+
+    node: str
+    gpu: int
+    samples: int = 0
+    utilisation: float | None = None
+    """The mean, in percent."""
+    peak_memory: int | None = None
+    """Bytes."""
+    mean_power: float | None = None
+    """Watts."""
+    peak_power: float | None = None
+    energy: float | None = None
+    """Joules."""
+    peak_temperature: float | None = None
+    """Degrees Celsius."""
+    mean_clock: float | None = None
+    """The cores' clock, in MHz."""
+    min_clock: float | None = None
+    throttle_reasons: dict[str, float] = {}
+    """For how many seconds each reason held, routine ones such as the power cap included."""
+    series: TelemetrySeries | None = None
