@@ -33,11 +33,12 @@ COMMANDS = {
         "drain": "give a node or a GPU no new jobs",
         "resume": "lift a drain or a quarantine",
     },
-    "Work on files, with no cluster": {
+    "Work on files or a URL, with no cluster": {
         "classify": "name the cause of the failure in a log",
         "triage": "sort a folder of logs from a shell-loop sweep",
         "parse": "read the metrics in a benchmark's output",
         "place": "choose GPUs on a saved topology",
+        "endpoint": "load-test an OpenAI-compatible server, and plot the results",
     },
     "Run a cluster": {
         "up": "start the private local cluster",

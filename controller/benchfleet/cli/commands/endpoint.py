@@ -1,0 +1,95 @@
+"""`benchfleet endpoint`: load-test an OpenAI-compatible server."""
+
+import argparse
+from pathlib import Path
+
+from benchfleet.cli.output import say
+from benchfleet.endpoint.flags import DEFAULT_KEY_VARIABLE, DEFAULT_OUTPUT_DIR, make_plan
+from benchfleet.endpoint.plan import DEFAULT_MODEL
+from benchfleet.endpoint.store import Series, Store, read_series, summaries_in, summaries_under
+from benchfleet_proto.errors import InputError
+
+EXAMPLES = [
+    "benchfleet endpoint --benchmark-name vllm --endpoint-url http://localhost:8000",
+    "benchfleet endpoint --benchmark-name open --endpoint-url gpu1:8000 --rate 2,4,8 --duration 1m",
+    "benchfleet endpoint --benchmark-name limit --endpoint-url gpu1:8000 --slo ttft=500ms,itl=50ms --find-max",
+    "benchfleet endpoint --plot-only tp1/ tp2/ --output-dir compared",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the server").add_argument
+    add("--endpoint-url", metavar="URL", help="required: http(s)://host[:port][/path], or the same with no scheme")
+    add("--endpoint-type", type=str.lower, choices=["chat", "completions"], help="the API to call (default: chat)")
+    add("--model", metavar="NAME", help=f"default: {DEFAULT_MODEL}, or else the server's only model")
+    add("--api-key-env", metavar="NAME", help=f"the variable that holds the API key (default: {DEFAULT_KEY_VARIABLE})")
+    add("--gpus", metavar="N", help="the GPUs that it uses, for the figures per GPU (default: the job's, or 1)")
+
+    add = parser.add_argument_group("the requests").add_argument
+    add("--isl", default="2000", metavar="N", help="a prompt's mean length in tokens (default: %(default)s)")
+    add("--std", default="10", metavar="N", help="its standard deviation (default: %(default)s)")
+    add("--osl", default="256", metavar="N", help="an answer's length in tokens (default: %(default)s)")
+    add("--tokenizer", metavar="NAME", help="a tokenizer.json, its folder, a name on the hub, `server` or `usage`")
+    add("--seed", metavar="N", help="repeat a run's prompts and arrivals (default: new ones)")
+    add("--timeout", default="10m", metavar="TIME", help="the longest that a request may take (default: %(default)s)")
+
+    load = parser.add_argument_group("the load")
+    add = load.add_mutually_exclusive_group().add_argument
+    add("--concurrency", metavar="LIST", help="users at once (default: $CONCURRENCIES, or 1,2,5,10,50,100,250)")
+    add("--rate", metavar="LIST", help="Poisson arrivals a second, each timed from when it was due")
+    add = load.add_argument
+    add("--requests", metavar="N", help="at each level (default: $REQUEST_COUNT, or 3 a user and at least 10)")
+    add("--duration", metavar="TIME", help="start requests for this long at each level")
+    add("--warmup", default="0", metavar="N", help="unmeasured requests before each level (default: %(default)s)")
+    add("--slo", action="append", default=[], metavar="LIST", help="for goodput: ttft=500ms,itl=50ms,latency=10s")
+    add("--slo-percent", default="95", metavar="P", help="of a level's requests must meet them (default: %(default)s)")
+    add("--find-max", action="store_true", help="search the levels' range for the highest load that meets --slo")
+
+    add = parser.add_argument_group("the results").add_argument
+    add("--benchmark-name", metavar="NAME", help="required: the results' folder, and their name in the plots")
+    add("--output-dir", metavar="DIR", help=f"default: {DEFAULT_OUTPUT_DIR}")
+    add("--json", action="store_true", help="print one JSON object for each level")
+    add("--no-plots", action="store_true", help="draw nothing")
+    add("--plot-only", nargs="+", metavar="DIR", help="send nothing, and plot the results found under these folders")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.plot_only:
+        return _plot_only(args)
+    plan = make_plan(args)
+
+    import uvloop
+
+    from benchfleet.endpoint.sweep import Sweep
+    from benchfleet.endpoint.view import View
+
+    view = View(args.json)
+    with Store(plan.output_dir / plan.name, view.note) as store:
+        try:
+            uvloop.run(Sweep(plan, store, view).run())
+        finally:
+            # Also after a dead server or Ctrl-C, for the levels that were finished.
+            if store.saved and not args.no_plots and (series := read_series(summaries_in(plan.output_dir), say)):
+                _draw(series, plan.output_dir)
+    say(f"results are in {store.folder}")
+    return 0
+
+
+def _plot_only(args: argparse.Namespace) -> int:
+    if args.endpoint_url or args.no_plots:
+        raise InputError("--plot-only only draws; leave out --endpoint-url and --no-plots")
+    roots = [Path(folder).expanduser() for folder in args.plot_only]
+    series = read_series([path for root in roots for path in summaries_under(root)], say)
+    if not series:
+        raise InputError(
+            f"--plot-only: no finished level (NAME/c<N>/summary.json) is under {', '.join(args.plot_only)}"
+        )
+    _draw(series, Path(args.output_dir or (roots[0] if len(roots) == 1 else DEFAULT_OUTPUT_DIR)).expanduser())
+    return 0
+
+
+def _draw(series: Series, output_dir: Path) -> None:
+    from benchfleet.endpoint.plots import draw
+
+    draw(series, output_dir / "plots", say)
+    say(f"plots are in {output_dir / 'plots'}")

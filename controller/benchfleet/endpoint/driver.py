@@ -1,0 +1,136 @@
+"""Sending one level's requests."""
+
+import asyncio
+import collections
+import contextlib
+import gc
+import random
+import time
+from array import array
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from benchfleet.endpoint.connection import RequestError
+from benchfleet.endpoint.plan import MAX_IN_FLIGHT, Load, Plan
+from benchfleet.endpoint.prompts import Count, Prompts
+from benchfleet.endpoint.records import Request
+from benchfleet.endpoint.server import Server, set_output_tokens
+from benchfleet_proto.units import MIB
+
+MAX_PREPARED_BYTES = 64 * MIB
+MAX_PREPARED_REQUESTS = 2000
+MAX_KEPT_CHARACTERS = 256 * MIB
+MAX_REFUSALS_IN_A_ROW = 20
+TICK_SECONDS = 0.01
+MAX_LAG_SAMPLES = 1_000_000
+PROGRESS_SECONDS = 0.25
+
+
+class Driver:
+    """Runs once. `recount` counts output tokens for a server that sends no usage."""
+
+    def __init__(self, plan: Plan, load: Load, server: Server, prompts: Prompts, recount: Count | None = None) -> None:
+        self.load = load
+        self.results: list[Request] = []
+        self.issued = self.failed = 0
+        self.lags_ms = array("d")
+        self.cpu_share = 0.0
+        self.started_at = datetime.now(UTC)
+        self._plan, self._server, self._prompts, self._recount = plan, server, prompts, recount
+        self._prepared: collections.deque[tuple[int, bytes]] = collections.deque()
+        self._texts: list[tuple[Request, str]] = []
+        self._kept_characters = self._refusals = 0
+        self._start = 0.0
+        self.gave_up = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+    async def run(self, on_progress: Callable[["Driver"], None]) -> None:
+        self._prepare()
+        # A full collection would stop the clock-reading for tens of milliseconds.
+        gc.freeze()
+        self.started_at, self._start, cpu = datetime.now(UTC), time.perf_counter(), time.thread_time()
+        try:
+            async with asyncio.TaskGroup() as outer:
+                watcher = outer.create_task(self._watch(on_progress))
+                async with asyncio.TaskGroup() as group:
+                    if self.load.rate:
+                        await self._arrive(self.load.rate, group)
+                    for _ in range(min(self.load.concurrency or 0, self.load.requests)):
+                        group.create_task(self._user())
+                watcher.cancel()
+        finally:
+            gc.unfreeze()
+        self.cpu_share = (time.thread_time() - cpu) / self.elapsed
+        self.results.sort(key=lambda result: result.start_s)
+        if self._recount:
+            with contextlib.suppress(RequestError):
+                for result, text in self._texts:
+                    set_output_tokens(result, max(await self._recount(text), 1), "tokenizer")
+
+    def _prepare(self) -> None:
+        size = 0
+        while len(self._prepared) < min(self.load.requests, MAX_PREPARED_REQUESTS) and size < MAX_PREPARED_BYTES:
+            self._prepared.append(self._make())
+            size += len(self._prepared[-1][1])
+
+    def _make(self) -> tuple[int, bytes]:
+        tokens = self._prompts.length(self._plan.isl, self._plan.std)
+        return tokens, self._server.request(self._prompts.make(tokens), self._plan.osl)
+
+    def _wants_more(self, at: float) -> bool:
+        in_time = at < self.load.seconds or not self.issued
+        return in_time and self.issued < self.load.requests and not self.gave_up
+
+    async def _user(self) -> None:
+        while self._wants_more(self.elapsed):
+            self.issued += 1
+            await self._send(None)
+
+    async def _arrive(self, rate: float, group: asyncio.TaskGroup) -> None:
+        """Poisson arrivals, on a timetable that neither a slow server nor a slow client can move."""
+        gaps = random.Random(f"arrivals {self._plan.seed}")
+        due = 0.0
+        while self._wants_more(due):
+            await asyncio.sleep(max(0.0, due - self.elapsed))
+            while self.elapsed < due:  # timers are rounded to a millisecond
+                await asyncio.sleep(0)
+            self.issued += 1
+            if self.issued - len(self.results) <= MAX_IN_FLIGHT:
+                group.create_task(self._send(self._start + due))
+            else:
+                detail = f"{MAX_IN_FLIGHT} requests were already in flight"
+                self._record(Request(start_s=due, end_s=due, error="client_limit", detail=detail))
+            due += gaps.expovariate(rate)
+
+    async def _send(self, due: float | None) -> None:
+        tokens, request = self._prepared.popleft() if self._prepared else self._make()
+        keep_text = self._recount is not None and self._kept_characters < MAX_KEPT_CHARACTERS
+        result, text = await self._server.complete(request, due, keep_text)
+        result.asked_input_tokens = tokens
+        result.start_s, result.end_s = round(result.start_s - self._start, 7), round(result.end_s - self._start, 7)
+        if text and result.counted_by == "chunks":
+            self._texts.append((result, text))
+            self._kept_characters += len(text)
+        self._record(result)
+
+    def _record(self, result: Request) -> None:
+        self.results.append(result)
+        self.failed += result.error is not None
+        self._refusals = self._refusals + 1 if result.error == "connect" else 0
+        self.gave_up |= self._refusals >= MAX_REFUSALS_IN_A_ROW
+
+    async def _watch(self, on_progress: Callable[["Driver"], None]) -> None:
+        """How late a timer fires is also how late arriving bytes are stamped."""
+        shown = self.elapsed
+        while True:
+            before = self.elapsed
+            await asyncio.sleep(TICK_SECONDS)
+            now = self.elapsed
+            if len(self.lags_ms) < MAX_LAG_SAMPLES:
+                self.lags_ms.append(max(0.0, now - before - TICK_SECONDS) * 1000)
+            if now - shown >= PROGRESS_SECONDS:
+                shown = now
+                on_progress(self)

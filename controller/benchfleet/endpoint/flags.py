@@ -1,0 +1,157 @@
+"""From flags and environment variables to a plan."""
+
+import argparse
+import math
+import os
+import re
+import secrets
+from pathlib import Path
+
+from benchfleet.endpoint.address import parse_address
+from benchfleet.endpoint.plan import DEFAULT_CONCURRENCIES, MAX_IN_FLIGHT, MAX_REQUESTS, Plan
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.units import parse_duration
+
+DEFAULT_OUTPUT_DIR = "benchmarks/results"
+DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+MAX_TOKENS = 10_000_000
+MAX_LEVELS = 1000
+MAX_GPUS = 100_000
+MIN_RATE, MAX_RATE = 0.001, 100_000
+
+_OBJECTIVES = {"ttft": "ttft", "itl": "itl", "tpot": "itl", "latency": "latency", "e2el": "latency", "e2e": "latency"}
+
+
+def make_plan(args: argparse.Namespace) -> Plan:
+    for flag, value in (("--benchmark-name", args.benchmark_name), ("--endpoint-url", args.endpoint_url)):
+        if value is None:
+            raise InputError(f"{flag} is required\nsee `benchfleet endpoint --help`")
+    name, address, levels = _name(args.benchmark_name), parse_address(args.endpoint_url), _levels(args)
+    if args.endpoint_type and address.api not in (None, args.endpoint_type):
+        raise InputError(f"--endpoint-url names the {address.api} route, but --endpoint-type is {args.endpoint_type}")
+    slo_ms = _objectives(args.slo)
+    if args.find_max and not slo_ms:
+        raise InputError("--find-max needs objectives, such as --slo ttft=500ms,itl=50ms")
+    if args.find_max and len(levels) < 2:
+        raise InputError("--find-max needs a lowest and a highest level, such as --concurrency 1,512 or --rate 1,100")
+    return Plan(
+        name=name,
+        address=address,
+        api=args.endpoint_type or address.api or "chat",
+        api_key=_api_key(args.api_key_env),
+        model=_text("--model", args.model),
+        tokenizer=_text("--tokenizer", args.tokenizer),
+        isl=_whole("--isl", args.isl, 1, MAX_TOKENS),
+        std=_number("--std", args.std, 0, MAX_TOKENS),
+        osl=_whole("--osl", args.osl, 1, MAX_TOKENS),
+        levels=levels,
+        open_loop=args.rate is not None,
+        requests=_requests(args),
+        duration=None if args.duration is None else _seconds("--duration", args.duration),
+        warmup=_whole("--warmup", args.warmup, 0, MAX_REQUESTS),
+        timeout=_seconds("--timeout", args.timeout),
+        # A fixed default would send a second run's prompts straight into the server's prefix cache.
+        seed=secrets.randbits(32) if args.seed is None else _whole("--seed", args.seed, 0, 2**63 - 1),
+        gpus=_gpus(args.gpus),
+        slo_ms=slo_ms,
+        slo_share=_number("--slo-percent", args.slo_percent.strip().removesuffix("%"), 1, 100) / 100,
+        find_max=args.find_max,
+        output_dir=Path(args.output_dir or DEFAULT_OUTPUT_DIR).expanduser(),
+    )
+
+
+def _name(text: str) -> str:
+    name = text.strip()
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", name):
+        raise InputError(f"--benchmark-name takes 1 to 128 letters, digits, _ and -, not {name[:140]!r}")
+    if name.lower() == "plots":
+        raise InputError(f"--benchmark-name {name} is reserved for the folder of plots; choose another")
+    return name
+
+
+def _levels(args: argparse.Namespace) -> tuple[float, ...]:
+    if args.rate is not None:
+        source, text = "--rate", args.rate
+    elif args.concurrency is not None:
+        source, text = "--concurrency", args.concurrency
+    elif (text := os.environ.get("CONCURRENCIES", "")).strip():
+        source = "CONCURRENCIES"
+    else:
+        return DEFAULT_CONCURRENCIES
+    words = text.replace(",", " ").split()
+    if not 1 <= len(words) <= MAX_LEVELS:
+        raise InputError(f"{source} takes 1 to {MAX_LEVELS} levels, such as 1,2,4")
+    if args.rate is not None:
+        # As many digits as a level's folder has in its name.
+        return tuple(sorted({float(f"{_number(source, word, MIN_RATE, MAX_RATE):g}") for word in words}))
+    return tuple(sorted({_whole(source, word, 1, MAX_IN_FLIGHT) for word in words}))
+
+
+def _requests(args: argparse.Namespace) -> int | None:
+    if args.requests is not None:
+        return _whole("--requests", args.requests, 1, MAX_REQUESTS)
+    if args.duration is not None:
+        return None
+    return _whole("REQUEST_COUNT", os.environ.get("REQUEST_COUNT", "").strip() or "0", 0, MAX_REQUESTS) or None
+
+
+def _gpus(text: str | None) -> int:
+    if text is not None:
+        return _whole("--gpus", text, 1, MAX_GPUS)
+    on_each_node = _whole("BENCHFLEET_GPU_COUNT", os.environ.get("BENCHFLEET_GPU_COUNT") or "0", 0, MAX_GPUS)
+    return on_each_node * _whole("NNODES", os.environ.get("NNODES") or "1", 1, MAX_GPUS) if on_each_node else 1
+
+
+def _objectives(texts: list[str]) -> dict[str, float]:
+    objectives = {}
+    for part in filter(str.strip, ",".join(texts).split(",")):
+        name, _, bound = (word.strip().lower() for word in part.replace(":", "=", 1).partition("="))
+        if name not in _OBJECTIVES or not bound:
+            raise InputError(f"--slo: {part.strip()!r} is not an objective; write ttft=500ms, itl=50ms or latency=10s")
+        if _OBJECTIVES[name] in objectives:
+            raise InputError(f"--slo: {_OBJECTIVES[name]} is given twice; keep one")
+        # A bare number is milliseconds, as it is for vLLM and aiperf.
+        objectives[_OBJECTIVES[name]] = round(_seconds("--slo", bound + "ms" * bound[-1].isdigit()) * 1000, 6)
+    return objectives
+
+
+def _api_key(variable: str | None) -> str:
+    key = os.environ.get(variable or DEFAULT_KEY_VARIABLE, "").strip()
+    # The variable's name is not repeated: it may be the key itself, given by mistake.
+    if variable is not None and not key:
+        raise InputError("--api-key-env takes the name of an environment variable, and that one is empty or not set")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("the API key holds a line break or another character that HTTP forbids; set it again")
+    return key
+
+
+def _text(flag: str, text: str | None) -> str | None:
+    if text is not None and not (text.strip() and text.strip().isprintable()):
+        raise InputError(f"{flag} needs a name, not {text!r}")
+    return text and text.strip()
+
+
+def _whole(source: str, text: str, least: int, most: int) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,20}", text.strip()) or not least <= int(text) <= most:
+        raise InputError(f"{source} takes a whole number from {least} to {most}, not {text[:40]!r}")
+    return int(text)
+
+
+def _number(source: str, text: str, least: float, most: float) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not least <= number <= most:
+        raise InputError(f"{source} takes a number from {least} to {most}, not {text[:40]!r}")
+    return number
+
+
+def _seconds(flag: str, text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
+    if not seconds:
+        raise InputError(f"{flag} must be longer than 0")
+    return seconds

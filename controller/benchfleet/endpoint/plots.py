@@ -1,0 +1,156 @@
+"""The plots, under the file names that Dynamo's benchmark gives them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from benchfleet.cli.output import printable
+from benchfleet.endpoint import text
+from benchfleet.endpoint.records import Level
+from benchfleet.endpoint.store import Series, writing
+
+MAX_SERIES_DRAWN = 40
+MAX_SERIES_WITH_LABELS = 6
+MAX_LABEL_CHARACTERS = 60
+LOG_SCALE_RATIO = 50
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # safe for colour blindness
+_MARKERS = "os^Dv<"
+
+Reading = Callable[[Level], float | None]
+
+
+def _in_flight(level: Level) -> float:
+    return level.concurrency or level.mean_in_flight
+
+
+@dataclass(frozen=True)
+class _Plot:
+    file: str
+    title: str
+    y_label: str
+    y: Reading
+    x_label: str = "Concurrency"
+    x: Reading = _in_flight
+
+
+_PLOTS = (
+    _Plot("avg_time_to_first_token_vs_concurrency", "Time to first token", "Mean (ms)", lambda at: at.ttft_ms.mean),
+    _Plot("avg_inter_token_latency_vs_concurrency", "Inter-token latency", "Mean (ms)", lambda at: at.itl_ms.mean),
+    _Plot("p50_inter_token_latency_vs_concurrency", "Inter-token latency", "Median (ms)", lambda at: at.itl_ms.p50),
+    _Plot("request_throughput_vs_concurrency", "Throughput", "Requests a second", lambda at: at.requests_per_s),
+    _Plot(
+        "efficiency_tok_s_gpu_vs_user",
+        "Throughput per GPU against speed per user",
+        "Output tokens a second per GPU",
+        lambda at: at.output_tokens_per_s_per_gpu,
+        "Output tokens a second per user",
+        lambda at: at.output_tokens_per_s_per_user.mean,
+    ),
+)
+
+
+def draw(series: Series, folder: Path, note: Callable[[str], None]) -> None:
+    drawn = dict(itertools.islice(series.items(), MAX_SERIES_DRAWN))
+    if len(drawn) < len(series):
+        note(f"warning: the plots show the first {len(drawn)} of {len(series)} runs; choose some with --plot-only")
+    if len({_workload(levels[0]) for levels in series.values()}) > 1:
+        note("warning: the plotted runs differ in model or lengths; SUMMARY.txt has each one's")
+    with writing(folder), matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "SUMMARY.txt").write_text("\n".join(_summary(series)) + "\n", encoding="utf-8")
+        for plot in _PLOTS:
+            _figure(plot, drawn).savefig(folder / f"{plot.file}.png", dpi=130)
+
+
+def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The points that no other beats on both axes, from left to right."""
+    best: list[tuple[float, float]] = []
+    for point in sorted(points, reverse=True):
+        if not best or point[1] > best[-1][1]:
+            best.append(point)
+    return best[::-1]
+
+
+def _figure(plot: _Plot, series: Series) -> Figure:
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    axes = figure.add_subplot()
+    by_load = plot.x is _in_flight
+    handles, labels = [], []
+    everywhere: list[tuple[float, float]] = []
+    for number, (name, levels) in enumerate(series.items()):
+        found = [(x, y, level) for level in levels if (x := plot.x(level)) and (y := plot.y(level)) is not None]
+        if not found:
+            continue
+        xs, ys, _ = zip(*found, strict=True)
+        colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
+        handles += axes.plot(xs, ys, color=colour, marker=marker, linestyle="--" if levels[0].rate else "-")
+        labels.append(printable(name)[:MAX_LABEL_CHARACTERS] + (" (by rate)" if levels[0].rate else ""))
+        everywhere += zip(xs, ys, strict=True)
+        for x, y, level in found:
+            remarks = [level.label] * (not by_load or bool(level.rate)) + [f"{level.failed} failed"] * bool(
+                level.failed
+            )
+            if remarks and len(series) <= MAX_SERIES_WITH_LABELS:
+                axes.annotate(", ".join(remarks), (x, y), (5, 5), textcoords="offset points", size=8, color=colour)
+    if not everywhere:
+        axes.text(0.5, 0.5, "No answer had two chunks to time", ha="center", transform=axes.transAxes)
+    else:
+        if not by_load and len(best := frontier(everywhere)) > 1:
+            handles += axes.plot(*zip(*best, strict=True), color="#cccccc", linewidth=7, alpha=0.6, zorder=1)
+            labels.append("frontier")
+        _scale(axes, everywhere, by_load)
+        figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=9 if len(labels) < 25 else 6)
+    workloads = {_workload(levels[0]) for levels in series.values()}
+    subtitle = workloads.pop()[: 2 * MAX_LABEL_CHARACTERS] if len(workloads) == 1 else "models or lengths differ"
+    by_rate = by_load and any(levels[0].rate for levels in series.values())
+    axes.set_title(f"{plot.title}\n{subtitle}", loc="left", size=11)
+    axes.set(xlabel=plot.x_label + " (at a rate: the mean requests in flight)" * by_rate, ylabel=plot.y_label)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _scale(axes: Axes, points: list[tuple[float, float]], by_load: bool) -> None:
+    xs, ys = sorted({x for x, _ in points}), [y for _, y in points]
+    plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
+    if by_load:
+        axes.set_xscale("log")
+        axes.set_xlim(xs[0] / 1.25, xs[-1] * 1.25)
+        ticks = [xs[0]]
+        for x in xs:
+            if math.log(x / ticks[-1]) > math.log(xs[-1] / xs[0]) / 20:
+                ticks.append(x)
+        axes.set_xticks(ticks, [f"{tick:.0f}" if tick >= 100 else f"{tick:.2g}" for tick in ticks])
+        axes.set_xticks([], minor=True)
+    else:
+        axes.set_xlim(0, xs[-1] * 1.1)
+    if by_load and min(ys) > 0 and max(ys) / min(ys) > LOG_SCALE_RATIO:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, max(ys) * 1.1 or 1)
+    axes.yaxis.set_major_formatter(plain)
+
+
+def _workload(level: Level) -> str:
+    return printable(f"{level.settings.model}, {level.settings.isl} tokens in, {level.settings.osl} out")
+
+
+def _summary(series: Series) -> Iterator[str]:
+    yield text.UNITS
+    for name, levels in series.items():
+        first = levels[0]
+        yield ""
+        yield printable(f"{name}: {_workload(first)}, GPUs: {first.settings.gpus}, {first.started_at}")
+        yield text.header(first)
+        yield from map(text.row, levels)
+        yield from (printable(f"warning: {at.label}: {warning}") for at in levels for warning in at.warnings)

@@ -1,0 +1,73 @@
+"""Prompts of a known length in tokens, of which no two start alike."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from benchfleet.endpoint.words import WORDS
+
+Count = Callable[[str], Awaitable[int]]
+
+FEWEST_WORDS = 64  # of one token each. With fewer, lengths follow from an average instead
+SAMPLE_WORDS = 2000
+COUNTS_AT_ONCE = 4
+SERIAL_WORDS = 4  # enough to tell 16 million prompts apart
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: Sequence[str] = WORDS
+    openers: Sequence[str] = WORDS  # a prompt's first word has no space before it, and so is another token
+    tokens_per_word: float = 1.0
+
+
+class Prompts:
+    def __init__(self, vocabulary: Vocabulary, seed: int | str) -> None:
+        self._random = random.Random(seed)
+        self._tokens_per_word = vocabulary.tokens_per_word
+        self._openers = self._random.sample(vocabulary.openers, len(vocabulary.openers))
+        self._words = self._random.sample(vocabulary.words, len(vocabulary.words))
+        self._serial = 0
+
+    def length(self, mean: int, deviation: float) -> int:
+        return max(1, round(self._random.gauss(mean, deviation)))
+
+    def make(self, tokens: int) -> str:
+        """It starts with its serial number, spelled in words, lowest digit first: so no cache has its prefix."""
+        length = max(1, round(tokens / self._tokens_per_word))
+        rest, digit = divmod(self._serial, len(self._openers))
+        self._serial += 1
+        words = [self._openers[digit]]
+        for _ in range(SERIAL_WORDS - 1):
+            rest, higher = divmod(rest, len(self._words))
+            digit += higher + 1
+            words.append(self._words[digit % len(self._words)])
+        return " ".join(words[:length] + self._random.choices(self._words, k=max(0, length - SERIAL_WORDS)))
+
+
+async def measure_vocabulary(count: Count) -> Vocabulary:
+    """Keep the words that are one token each. Then a prompt's length is exact, and costs nothing to know."""
+    alone = await count("the")
+    vocabulary, added = Vocabulary(), 0
+    if await count("the the") - alone == 1:
+        added = alone - 1  # such as a start-of-text token
+        words = await _single_tokens(WORDS, count, alone)
+        openers: list[str] = []
+        for start in range(0, len(words), COUNTS_AT_ONCE):
+            batch = words[start : start + COUNTS_AT_ONCE]
+            counts = await asyncio.gather(*map(count, batch))
+            openers += [word for word, tokens in zip(batch, counts, strict=True) if tokens == alone]
+        if len(words) >= FEWEST_WORDS:
+            vocabulary = Vocabulary(words, openers if len(openers) >= FEWEST_WORDS else words)
+    tokens = await count(Prompts(vocabulary, 0).make(SAMPLE_WORDS)) - added
+    return replace(vocabulary, tokens_per_word=max(tokens, 1) / SAMPLE_WORDS)
+
+
+async def _single_tokens(words: Sequence[str], count: Count, alone: int) -> list[str]:
+    if await count(" ".join(["the", *words])) - alone == len(words):
+        return list(words)
+    if len(words) == 1:
+        return []
+    half = len(words) // 2
+    return await _single_tokens(words[:half], count, alone) + await _single_tokens(words[half:], count, alone)

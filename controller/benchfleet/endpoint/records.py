@@ -1,0 +1,102 @@
+"""What is stored and printed. Readers ignore fields that they do not know."""
+
+import msgspec
+
+from benchfleet.endpoint.address import Api
+
+FORMAT_VERSION = 1
+
+
+class Request(msgspec.Struct, kw_only=True, gc=False):
+    """A line of requests.jsonl. A failed request has no latencies."""
+
+    start_s: float = 0.0  # from the level's start, to when it was sent or due
+    end_s: float = 0.0
+    wait_ms: float = 0.0  # before it was sent: for a connection, or for a late client
+    asked_input_tokens: int = 0
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    counted_by: str | None = None
+    chunks: int = 0
+    ttft_ms: float | None = None
+    itl_ms: float | None = None
+    latency_ms: float | None = None
+    longest_gap_ms: float | None = None
+    finish_reason: str | None = None
+    resent: bool = False
+    error: str | None = None
+    detail: str | None = None
+
+
+class Spread(msgspec.Struct, frozen=True):
+    """All null where nothing was measured: 0 ms would look like a record."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    min: float | None = None
+    max: float | None = None
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    url: str
+    model: str
+    endpoint_type: Api
+    isl: int
+    std: float
+    osl: int
+    gpus: int
+    seed: int
+    warmup: int
+    tokenizer: str
+    dropped_fields: list[str]
+    slo_ms: dict[str, float]
+    slo_share: float
+
+
+class Level(msgspec.Struct, kw_only=True):
+    """summary.json, and a line of --json."""
+
+    version: int = FORMAT_VERSION
+    name: str
+    concurrency: int | None
+    rate: float | None
+    complete: bool
+    started_at: str
+    duration_s: float
+    requests: int
+    succeeded: int
+    failed: int
+    errors: dict[str, int]
+    mean_in_flight: float
+    ttft_ms: Spread
+    itl_ms: Spread
+    latency_ms: Spread
+    longest_gap_ms: Spread
+    input_tokens: Spread
+    output_tokens: Spread
+    requests_per_s: float
+    output_tokens_per_s: float
+    output_tokens_per_s_per_gpu: float
+    output_tokens_per_s_per_user: Spread
+    goodput_per_s: float | None
+    good_share: float | None
+    meets_slo: bool | None
+    client_cpu_share: float
+    client_lag_ms: Spread
+    warnings: list[str]
+    settings: Settings
+
+    @property
+    def load(self) -> float:
+        return self.concurrency or self.rate or 0
+
+    @property
+    def label(self) -> str:
+        return level_label(self.concurrency, self.rate)
+
+
+def level_label(concurrency: int | None, rate: float | None) -> str:
+    return f"c{concurrency}" if concurrency else f"r{rate:g}"

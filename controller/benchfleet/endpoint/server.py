@@ -1,0 +1,170 @@
+"""Speaking the OpenAI API to one server."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from benchfleet.endpoint.address import ROUTES
+from benchfleet.endpoint.connection import Exchange, Pool, RequestError
+from benchfleet.endpoint.plan import DEFAULT_MODEL, Plan
+from benchfleet.endpoint.records import Request
+from benchfleet.endpoint.stream import Stream, error_text
+from benchfleet_proto.errors import BenchfleetError, InputError
+
+QUESTION_SECONDS = 15.0  # for anything but a completion
+MAX_DETAIL_CHARACTERS = 300
+MAX_MODELS_LISTED = 20
+PROBE_TRIES = 3
+
+_OPTIONAL_FIELDS = ("min_tokens", "ignore_eos", "stream_options")
+
+
+class Server:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.pool = Pool(plan.address, plan.api_key)
+        self.model = plan.model or DEFAULT_MODEL
+        self.model_root: str | None = None  # what vLLM loaded, where it serves that under another name
+        self.dropped_fields: list[str] = []
+
+    async def ask(self, path: str, body: object = None) -> Exchange:
+        exchange = Exchange(self.pool.request(path, None if body is None else msgspec.json.encode(body)))
+        await self.pool.perform(exchange, min(QUESTION_SECONDS, self._plan.timeout))
+        return exchange
+
+    async def choose_model(self) -> None:
+        address = self._plan.address
+        try:
+            answer = await self.ask(f"{address.base}/models")
+        except RequestError as error:
+            raise BenchfleetError(
+                f"cannot reach {address}: {error}\nstart the server, or mend --endpoint-url"
+            ) from None
+        if answer.status == 401:
+            raise self._refusal("http_401", self._detail(error_text(answer.body)))
+        offered = _models(answer)
+        if offered and self.model not in offered:
+            if self._plan.model or len(offered) > 1:
+                names = ", ".join(list(offered)[:MAX_MODELS_LISTED]) + ", ..." * (len(offered) > MAX_MODELS_LISTED)
+                raise InputError(f"the server has no model {self.model!r}; give --model one of: {names}")
+            self.model = next(iter(offered))
+        self.model_root = offered.get(self.model)
+
+    async def is_alive(self) -> bool:
+        try:
+            # A proxy answers 502 for a server that has gone.
+            return (await self.ask(f"{self._plan.address.base}/models")).status != 502
+        except RequestError as error:
+            return error.kind == "client_limit"
+
+    async def probe(self, prompt: str) -> Request:
+        """Ask for one token, and learn which fields the server refuses. Raises where no request could succeed."""
+        failures = 0
+        while True:
+            result, _ = await self.complete(self.request(prompt, 1))
+            kind, detail = result.error, result.detail or ""
+            if kind is None or kind == "empty":
+                return result
+            if kind in ("http_400", "http_422") and self._drop_a_field(detail):
+                continue
+            if kind.startswith(("http_3", "http_4")) and kind not in ("http_408", "http_429"):
+                raise self._refusal(kind, detail)
+            if kind == "timeout":
+                raise BenchfleetError(f"a request for one token got {detail}; see the server's log, or raise --timeout")
+            if (failures := failures + 1) == PROBE_TRIES:
+                return result
+
+    def request(self, prompt: str, tokens: int) -> bytes:
+        plan = self._plan
+        body: dict[str, Any] = {"model": self.model}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if plan.api == "chat" else {"prompt": prompt}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"max_tokens": tokens, "min_tokens": tokens, "ignore_eos": True}
+        for name in self.dropped_fields:
+            del body[name]
+        if "max_tokens" not in body:
+            body["max_completion_tokens"] = tokens
+        return self.pool.request(plan.address.base + ROUTES[plan.api], msgspec.json.encode(body))
+
+    async def complete(self, request: bytes, due: float | None = None, keep_text: bool = False) -> tuple[Request, str]:
+        """Time a request from `due`, or else from when it is written. Its start and end are on `perf_counter`."""
+        stream = Stream(keep_text)
+        exchange = Exchange(request, stream)
+        began = due or time.perf_counter()
+        result = Request()
+        try:
+            await self.pool.perform(exchange, self._plan.timeout)
+            if exchange.status != 200:
+                raise RequestError(f"http_{exchange.status}", error_text(exchange.body))
+            stream.finish()
+        except RequestError as error:
+            result.error, result.detail = error.kind, self._detail(str(error))
+        result.end_s = time.perf_counter()
+        result.start_s = due or exchange.sent_at or began
+        result.wait_ms = milliseconds((exchange.sent_at or result.end_s) - began)
+        result.resent, result.chunks, result.finish_reason = exchange.resent, stream.chunks, stream.finish_reason
+        usage = stream.usage
+        result.input_tokens = usage.prompt_tokens or None
+        result.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+        if not result.error:
+            result.end_s = stream.last_at
+            result.ttft_ms = milliseconds(stream.first_at - result.start_s)
+            result.latency_ms = milliseconds(stream.last_at - result.start_s)
+            result.longest_gap_ms = milliseconds(stream.longest_gap) if stream.chunks > 1 else None
+            set_output_tokens(
+                result, usage.completion_tokens or stream.chunks, "usage" if usage.completion_tokens else "chunks"
+            )
+        return result, "".join(stream.text or ())
+
+    def _drop_a_field(self, complaint: str) -> bool:
+        left = [name for name in _OPTIONAL_FIELDS if name not in self.dropped_fields]
+        named = [name for name in left if name in complaint]
+        if "max_completion_tokens" in complaint and "max_tokens" not in self.dropped_fields:
+            named = ["max_tokens"]
+        # One at a time, the least needed first: a complaint may name no field, or quote the whole request.
+        self.dropped_fields += (named or left)[:1]
+        return bool(named or left)
+
+    def _refusal(self, kind: str, detail: str) -> InputError:
+        if kind in ("http_401", "http_403"):
+            fix = "check the API key" if self._plan.api_key else "put its key in OPENAI_API_KEY, or see --api-key-env"
+        elif kind.startswith("http_3"):
+            fix = "redirects are not followed, as they would be timed; give --endpoint-url the final address"
+        else:
+            fix = "check --endpoint-url, --model and --endpoint-type"
+        return InputError(f"{self._plan.address} refused the request with HTTP {kind[5:]}: {detail}\n{fix}")
+
+    def _detail(self, text: str) -> str:
+        """Some servers quote the key that they were given."""
+        for secret in filter(None, (self._plan.api_key, self._plan.address.query)):
+            text = text.replace(secret, "***")
+        return text[:MAX_DETAIL_CHARACTERS].encode(errors="replace").decode()
+
+
+def set_output_tokens(result: Request, tokens: int, counted_by: str) -> None:
+    result.output_tokens, result.counted_by, result.itl_ms = tokens, counted_by, None
+    # An answer that came in one chunk says nothing of the time between its tokens.
+    if tokens > 1 and result.chunks > 1 and result.latency_ms is not None and result.ttft_ms is not None:
+        result.itl_ms = round((result.latency_ms - result.ttft_ms) / (tokens - 1), 6)
+
+
+def milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 4)
+
+
+class _Model(msgspec.Struct):
+    id: str
+    root: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+def _models(answer: Exchange) -> dict[str, str | None]:
+    """Empty where the server lists none: it may still serve."""
+    try:
+        return {model.id: model.root for model in msgspec.json.decode(answer.body, type=_Models).data}
+    except (ValueError, RecursionError):
+        return {}

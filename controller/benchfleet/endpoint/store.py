@@ -1,0 +1,149 @@
+"""The results folder: `<output-dir>/<name>/c<N>/` for each level."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from benchfleet.endpoint.records import Level, Request
+from benchfleet_proto.errors import BenchfleetError, InputError
+from benchfleet_proto.units import MIB
+
+SUMMARY = "summary.json"
+REQUESTS = "requests.jsonl"
+SEARCH = "search.json"
+EARLIER = "earlier.runs"  # no benchmark can have this name
+MAX_FOLDERS_SEARCHED = 200_000
+MAX_SUMMARY_BYTES = MIB
+
+_LEVEL_FOLDER = re.compile(r"c[0-9]+|r[0-9][0-9.]*")
+
+Series = dict[str, list[Level]]
+
+
+class Store:
+    """Holds a name's folder, so that two runs cannot mix their levels."""
+
+    def __init__(self, folder: Path, note: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.saved = 0
+        self._note = note
+
+    def __enter__(self) -> "Store":
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"cannot make {self.folder}: {error.strerror}; change --output-dir") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InputError(f"another run is writing to {self.folder}; wait, or change --benchmark-name") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if not os.access(self.folder, os.W_OK):
+            os.close(self._lock)
+            raise InputError(f"cannot write to {self.folder}; change --output-dir")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()  # only if nothing came of the run
+        os.close(self._lock)
+
+    def save(self, level: Level, requests: Sequence[Request]) -> None:
+        with writing(self.folder):
+            if not self.saved:
+                self._set_earlier_run_aside()
+            folder = self.folder / level.label
+            folder.mkdir()
+            with (folder / REQUESTS).open("wb") as file:
+                file.writelines(msgspec.json.encode(request) + b"\n" for request in requests)
+            _write_json(folder / SUMMARY, level)
+        self.saved += 1
+
+    def save_search(self, answer: object) -> None:
+        with writing(self.folder):
+            _write_json(self.folder / SEARCH, answer)
+
+    def _set_earlier_run_aside(self) -> None:
+        earlier = [path for path in self.folder.iterdir() if _LEVEL_FOLDER.fullmatch(path.name) or path.name == SEARCH]
+        if not earlier:
+            return
+        stamp = f"{datetime.fromtimestamp(max(path.lstat().st_mtime for path in earlier), UTC):%Y%m%dT%H%M%SZ}"
+        names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+        place = next(path for name in names if not (path := self.folder / EARLIER / name).exists())
+        place.mkdir(parents=True)
+        for path in earlier:
+            path.rename(place / path.name)
+        self._note(f"the earlier run of this name is now in {place}")
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BenchfleetError(
+            f"cannot write to {folder}: {error.strerror}; mend that, or change --output-dir"
+        ) from None
+
+
+def _write_json(path: Path, value: object) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    partial.replace(path)
+
+
+def summaries_in(output_dir: Path) -> list[Path]:
+    return [path for path in output_dir.glob(f"*/*/{SUMMARY}") if _LEVEL_FOLDER.fullmatch(path.parent.name)]
+
+
+def summaries_under(root: Path) -> Iterator[Path]:
+    """At any depth, as jobs' artifacts lie."""
+    if not root.is_dir():
+        raise InputError(f"--plot-only: {root} is not a folder")
+    for number, (folder, children, files) in enumerate(os.walk(root.resolve())):
+        if number == MAX_FOLDERS_SEARCHED:
+            raise InputError(
+                f"--plot-only: {root} has over {MAX_FOLDERS_SEARCHED} folders; name one nearer the results"
+            )
+        children[:] = [child for child in children if child != EARLIER]
+        if SUMMARY in files and _LEVEL_FOLDER.fullmatch(os.path.basename(folder)):
+            yield Path(folder, SUMMARY)
+
+
+def read_series(summaries: Iterable[Path], note: Callable[[str], None]) -> Series:
+    """Each run's whole levels, under its name. Runs of one name also get the part of their paths that differs."""
+    runs: dict[Path, list[Level]] = {}
+    for path in sorted(set(summaries), key=_naturally):
+        try:
+            with path.open("rb") as file:
+                level = msgspec.json.decode(file.read(MAX_SUMMARY_BYTES).removeprefix(b"\xef\xbb\xbf"), type=Level)
+        except (OSError, ValueError, RecursionError) as error:
+            note(f"warning: {path} is left out of the plots: {error}")
+            continue
+        if level.complete and level.succeeded and level.load > 0:
+            runs.setdefault(path.parent.parent, []).append(level)
+    names = {run: levels[0].name if run.parent.name == EARLIER else run.name for run, levels in runs.items()}
+    uses = Counter(names.values())
+    series = {}
+    for run, name in names.items():
+        if uses[name] > 1:
+            shared = set.intersection(*(set(enumerate(other.parts)) for other in runs if names[other] == name))
+            place = "/".join(part for depth, part in enumerate(run.parts) if (depth, part) not in shared)
+            name = f"{name} ({place})" if place else name
+        series[name] = sorted(runs[run], key=lambda level: level.load)
+    return series
+
+
+def _naturally(path: Path) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", str(path))]
