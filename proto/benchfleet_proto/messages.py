@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from benchfleet_proto import FORMAT_VERSION
-from benchfleet_proto.record import Artifact, StepRecord
+from benchfleet_proto.record import Artifact, Reason, StepRecord
 from benchfleet_proto.spec import JobSpec, Origin, Params
+from benchfleet_proto.telemetry import GpuTelemetry
 from benchfleet_proto.topology import Topology
 
 MAX_CHUNK_BYTES = 256 * 1024
@@ -95,7 +96,14 @@ class Refuse(Struct, frozen=True, tag=True):
     reason: str
 
 
-Order = Assign | Kill | Forget | Resend | CheckHealth | Describe | Welcome | Probe | Refuse
+class ExpandGlob(Struct, frozen=True, tag=True):
+    """List the paths that match, as a job would see them."""
+
+    token: Token
+    pattern: str
+
+
+Order = Assign | Kill | Forget | Resend | CheckHealth | Describe | ExpandGlob | Welcome | Probe | Refuse
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -207,6 +215,8 @@ class Exit(Struct, frozen=True, kw_only=True, tag=True):
     evidence: list[HostEvidence] = []
     artifacts: list[Artifact] = []
     warnings: list[str] = []
+    telemetry: list[GpuTelemetry] = []
+    disturbances: list[Reason] = []
     environment: dict[str, str] = {}
     survivors: bool = False
     """Some process outlived SIGKILL, so the GPUs cannot be given out."""
@@ -222,13 +232,35 @@ class Offer(Struct, frozen=True, tag=True):
     assignment: Assign
 
 
+class GlobResult(Struct, frozen=True, tag=True):
+    """The answer to `ExpandGlob`."""
+
+    token: Token
+    paths: list[str] = []
+    error: str | None = None
+
+
 class Report(Struct, frozen=True, kw_only=True):
     """On `subjects.reports`."""
 
     version: int = FORMAT_VERSION
     session: str
     sequence: Count
-    items: list[Exit | Offer]
+    items: list[Exit | Offer | GlobResult]
+
+
+class FileRequest(Struct, frozen=True, kw_only=True):
+    """On `subjects.fetches`, answered with a `FileChunk`."""
+
+    version: int = FORMAT_VERSION
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    index: Count
+
+
+class FileChunk(Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    data: bytes | None
+    """None: it is not stored."""
 
 
 class LogChunk(Struct, frozen=True, kw_only=True):

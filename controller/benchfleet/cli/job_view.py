@@ -27,6 +27,8 @@ async def follow_job(client: AsyncClient, job: int, log: BinaryIO) -> list[JobRe
             attempt, record = happening
             if attempt.diagnosis and (record.state not in FINAL_STATES or attempt.number < record.attempts[-1].number):
                 say(f"job {job}  attempt {attempt.number} failed: {diagnosis_text(attempt.diagnosis)}, retrying")
+            elif attempt.decision and attempt.decision.code == "disturbed":
+                say(f"job {job}  attempt {attempt.number}: {attempt.decision.text}")
         else:
             return [happening]
     raise AssertionError("following ends with the final record")

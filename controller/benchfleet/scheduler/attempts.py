@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from benchfleet.scheduler import blame, facts, matching, retries
+from benchfleet.scheduler import blame, facts, matching, precision, retries
 from benchfleet.scheduler.context import Context
 from benchfleet.scheduler.fleet import Node, Tenant
 from benchfleet.scheduler.jobs import Attempt, Job
@@ -92,6 +92,8 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
     if diagnosis and not cancelled and _await_health_checks(context, attempt):
         return
     blame.heed_hosts(context, attempt)
+    exits = sorted(attempt.exits.items())
+    disturbances = [disturbance for _, report in exits for disturbance in report.disturbances]
     decision: retries.Decision | None = None
     state: JobState = "succeeded"
     if cancelled:
@@ -101,9 +103,11 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         state, decision = "failed", _decide_retry(context, attempt, diagnosis)
     else:
         blame.note_success(context, attempt)
+        decision = retries.decide_disturbed(job, disturbances, context.chance)
+        if decision is None:
+            _add_repeat_if_needed(context, job, verdict.metrics)
     metrics = verdict.metrics if decision is None else [replace(metric, partial=True) for metric in verdict.metrics]
     reason, backoff = (decision.reason, decision.backoff) if decision else (None, None)
-    exits = sorted(attempt.exits.items())
     record = replace(
         attempt.record,
         ended_at=context.time,
@@ -111,6 +115,8 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         diagnosis=diagnosis,
         workdir=attempt.exits[0].workdir,
         steps=[replace(step, rank=rank) for rank, report in exits for step in report.steps],
+        telemetry=[gpu for _, report in exits for gpu in report.telemetry],
+        disturbances=disturbances,
         artifacts=[replace(file, rank=rank) for rank, report in exits for file in report.artifacts],
         metrics=[] if backoff is None else metrics,
         decision=reason,
@@ -127,6 +133,14 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         if rank not in attempt.lost:
             context.order(nodes[share.node], Forget(attempt.token))
             _cool_down(context, attempt, nodes[share.node], share.gpus)
+
+
+def _add_repeat_if_needed(context: Context, job: Job, metrics: list[Metric]) -> None:
+    """Decided with the job's end, so that a submission never looks finished in between."""
+    cell, wanted = job.cell, job.spec.precision
+    is_last = cell and cell.spare and cell.unfinished == 1 and job.cancelled_by is None
+    if cell and wanted and is_last and not precision.is_precise(precision.with_sample(cell.samples, metrics), wanted):
+        context.decide(facts.RepeatAdded(job.submission.submitted.id, job.cell_key))
 
 
 def _was_stopped(attempt: Attempt) -> bool:

@@ -5,9 +5,8 @@ from msgspec.structs import replace
 from benchfleet import ranges
 from benchfleet.scheduler import facts, matching
 from benchfleet.scheduler.context import Context
-from benchfleet.scheduler.fleet import Fleet, Node
+from benchfleet.scheduler.fleet import SUSPECT_AFTER_JOBS, Fleet, Node
 from benchfleet.scheduler.jobs import Attempt
-from benchfleet.scheduler.retries import SUSPECT_AFTER_JOBS
 from benchfleet_proto.record import AttemptRecord, Diagnosis, Reason
 
 MAX_QUARANTINED_SHARE = 0.25
@@ -15,7 +14,7 @@ MAX_QUARANTINED_SHARE = 0.25
 QUICK_SECONDS = 5.0
 PROVEN_SECONDS = 1.0
 """How much longer than a failure a job of the same submission must have run elsewhere, to count as working."""
-MAX_PAUSE_SECONDS = 30.0
+MAX_PAUSE_SECONDS = 30
 
 NO_SOUND_HARDWARE = Reason(
     "quarantined", "the only hardware that fits is quarantined or faulty; see `benchfleet nodes`"
@@ -41,31 +40,38 @@ def note_success(context: Context, attempt: Attempt) -> None:
     for share in attempt.record.nodes:
         job.submission.succeeded_on[share.node] += 1
         node = fleet.nodes[share.node]
-        node.quick_failures.clear()
-        node.pauses = 0
-        for gpu in (None, *share.gpus):
-            node.strikes.pop(gpu, None)
+        for part in (None, *share.gpus):
+            for memory in (node.quick_failures, node.pauses, node.strikes):
+                memory.pop(part, None)
     for failed in job.earlier:
         _strike(context, job.id, failed, attempt.record)
 
 
 def note_failure(context: Context, attempt: Attempt, diagnosis: Diagnosis) -> bool:
-    """Slow down a node that fails one job after another. True if this failure is probably the node's fault."""
+    """Slow down a node or a GPU that fails one job after another. True if this failure is probably the node's fault."""
     job, fleet, rank = attempt.job, context.state.fleet, diagnosis.rank or 0
-    node, report = fleet.nodes[attempt.record.nodes[rank].node], attempt.exits[rank]
-    failed_on = job.submission.failed_on.setdefault(diagnosis.category, set())
+    share, report = attempt.record.nodes[rank], attempt.exits[rank]
+    node, submission = fleet.nodes[share.node], job.submission
+    failed_on = submission.failed_on.setdefault(diagnosis.category, set())
     failed_on.add(node.name)
     if report.stop not in (None, "start_failed") or report.seconds >= QUICK_SECONDS:
         return False
-    if len(node.quick_failures) < SUSPECT_AFTER_JOBS:
-        node.quick_failures.add(job.id)
-    if len(node.quick_failures) < SUSPECT_AFTER_JOBS:
+    for part in (None, *share.gpus):
+        if not node.keeps_failing(part):
+            node.quick_failures.setdefault(part, set()).add(job.id)
+    sound = frozenset(gpu for gpu in matching.eligible_gpus(job.need, node) if not node.keeps_failing(gpu))
+    if share.gpus and node.shape.choose(job.need.gpus, sound):
+        for gpu in filter(node.keeps_failing, share.gpus):
+            _pause(context, node, gpu)
+        if submission.succeeded_on[node.name]:
+            return False
+    if not node.keeps_failing(None):
         return False
-    failing = frozenset(name for name, other in fleet.nodes.items() if len(other.quick_failures) >= SUSPECT_AFTER_JOBS)
+    failing = frozenset(name for name, other in fleet.nodes.items() if other.keeps_failing(None))
     if not matching.can_run(fleet, replace(job.need, shunned=failing)):
         return False
-    _pause(context, node)
-    submission, long_ago = job.submission, context.state.now - report.seconds - PROVEN_SECONDS
+    _pause(context, node, None)
+    long_ago = context.state.now - report.seconds - PROVEN_SECONDS
     works_elsewhere = bool(submission.succeeded_on) or any(
         other.started < long_ago and other.rank_on(node.name) is None for other in submission.running
     )
@@ -73,25 +79,26 @@ def note_failure(context: Context, attempt: Attempt, diagnosis: Diagnosis) -> bo
 
 
 def forgive(fleet: Fleet, node: Node) -> None:
-    node.quick_failures.clear()
-    node.strikes.clear()
-    node.pauses, node.paused = 0, False
+    for memory in (node.quick_failures, node.strikes, node.pauses, node.paused):
+        memory.clear()
     fleet.reopen(node)
 
 
-def _pause(context: Context, node: Node) -> None:
-    if node.paused:
+def _pause(context: Context, node: Node, part: int | None) -> None:
+    """For twice as long each time. With nothing queued there is nothing to protect."""
+    if part in node.paused or not context.state.queue.lines:
         return
     fleet = context.state.fleet
 
     def unpause() -> None:
-        node.paused = False
+        node.paused.discard(part)
         fleet.reopen(node)
 
-    node.paused = True
+    node.paused.add(part)
     fleet.reindex(node)
-    context.state.after(min(2.0 ** min(node.pauses, 10), MAX_PAUSE_SECONDS), unpause)
-    node.pauses += 1
+    seconds = min(2 * node.pauses.get(part, 0) or 1, MAX_PAUSE_SECONDS)
+    node.pauses[part] = seconds
+    context.state.after(seconds, unpause)
 
 
 def _strike(context: Context, job: int, failed: AttemptRecord, passed: AttemptRecord) -> None:

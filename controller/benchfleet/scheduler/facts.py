@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from benchfleet.scheduler.precision import Samples
 from benchfleet_proto.api import IdRange, Pin
 from benchfleet_proto.messages import Gang, Inventory
 from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Metric, Reason
@@ -57,6 +58,15 @@ class Submitted(_Fact, frozen=True, kw_only=True):
     reused: list[IdRange] = []
     bound: dict[str, str] = {}
     """The node that each `same_node` group is on already."""
+    samples: dict[str, Samples] = {}
+    """By cell: what the reused jobs measured, where `precision` decides on repeats."""
+
+
+class RepeatAdded(_Fact, frozen=True):
+    """A cell is not precise enough yet, so its next spare repeat becomes a job."""
+
+    submission: int
+    cell: str
 
 
 class AttemptStarted(_Fact, frozen=True):
@@ -139,6 +149,8 @@ class LiveSubmission(_Fact, frozen=True):
     submitted: Submitted
     jobs: list[IdRange]
     bound: dict[str, str] = {}
+    spare: list[IdRange] = []
+    samples: dict[str, Samples] = {}
 
 
 class EarlierAttempts(_Fact, frozen=True):
@@ -160,6 +172,7 @@ Fact = (
     | NodeLost
     | HoldChanged
     | Submitted
+    | RepeatAdded
     | AttemptStarted
     | RankFailed
     | RankLost

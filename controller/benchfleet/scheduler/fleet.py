@@ -12,6 +12,8 @@ from benchfleet_proto.messages import Condition, Inventory
 from benchfleet_proto.topology import Gpu
 
 MAX_CACHED_PATTERNS = 1000
+SUSPECT_AFTER_JOBS = 3
+"""How many different jobs must point to a node or a GPU before it is suspected."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +60,10 @@ class Node:
     contenders: dict[str, float] = field(default_factory=dict)
     """Other agents that claim this name, and since when."""
 
-    quick_failures: set[int] = field(default_factory=set)
-    """Jobs that failed here at once, since the last success."""
-    pauses: int = 0
-    paused: bool = False
+    quick_failures: dict[int | None, set[int]] = field(default_factory=dict)
+    """For each GPU, and the node: jobs that failed on it at once, since its last success."""
+    pauses: dict[int | None, int] = field(default_factory=dict)
+    paused: set[int | None] = field(default_factory=set)
     strikes: dict[int | None, set[int]] = field(default_factory=dict)
     """For each GPU, and the node: jobs that failed on it and passed elsewhere."""
 
@@ -93,6 +95,9 @@ class Node:
     def in_service(self) -> bool:
         return self.session is not None and not (self.lost or self.quarantined or self.condition.problem)
 
+    def keeps_failing(self, gpu: int | None) -> bool:
+        return len(self.quick_failures.get(gpu, ())) >= SUSPECT_AFTER_JOBS
+
     def usable_gpus(self, on_drained: bool) -> frozenset[int]:
         return self.sound.difference(self.condition.foreign) if on_drained else self.usable
 
@@ -106,20 +111,20 @@ class Fleet:
         """Nodes that may now start a job that they could not."""
         self.reshaped = False
         """What the fleet could run at all has changed."""
-        self.has_gpus = False
+        self._with_gpus: set[str] = set()
         self._named: dict[tuple[str, ...], dict[str, Node]] = {}
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._with_gpus)
 
     def join(self, name: str, incarnation: str, inventory: Inventory, digest: str) -> Node:
         if node := self.nodes.get(name):
-            had_gpus = _has_gpus(node)
             node.incarnation, node.lost = incarnation, False
             node.take_inventory(inventory, digest)
-            if had_gpus and not _has_gpus(node):
-                self.has_gpus = any(map(_has_gpus, self.nodes.values()))
         else:
             node = self.nodes[name] = Node(name, incarnation, inventory, digest)
             self._named.clear()
-        self.has_gpus |= _has_gpus(node)
         self.reshape(node)
         return node
 
@@ -142,6 +147,7 @@ class Fleet:
         """After a change of the node's inventory, health or holds."""
         node.sound = frozenset(node.gpus).difference(node.holds["quarantined"], node.condition.faults)
         node.usable = node.sound.difference(node.holds["drained"], node.condition.foreign)
+        (self._with_gpus.add if _has_gpus(node) else self._with_gpus.discard)(node.name)
         self.reshaped = True
         self.reopen(node)
 
@@ -152,9 +158,11 @@ class Fleet:
     def reindex(self, node: Node) -> None:
         tenants = node.tenants.values()
         node.taken = frozenset(gpu for tenant in tenants for gpu in tenant.gpus)
+        if node.paused:
+            node.taken |= {gpu for gpu in node.paused if gpu is not None}
         node.has_room = (
             len(tenants) < node.inventory.slots
-            and not (node.paused or node.overdue)
+            and not (None in node.paused or node.overdue)
             and not any(tenant.exclusive for tenant in tenants)
         )
         bucket = _bucket(node)
@@ -174,7 +182,9 @@ def is_named(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _has_gpus(node: Node) -> bool:
-    return bool(node.gpus or node.inventory.driver_problem)
+    """Real GPUs count while their node is away, so that no benchmark falls back to a CPU. Simulated ones do not."""
+    real = node.inventory.driver_problem or any(not gpu.simulated for gpu in node.gpus.values())
+    return bool(real or (node.gpus and not node.lost))
 
 
 def _bucket(node: Node) -> Hashable:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from benchfleet.scheduler.expansion import pinned_params
 from benchfleet.scheduler.facts import Ending, Submitted
 from benchfleet.scheduler.needs import Need
+from benchfleet.scheduler.precision import Cell, cell_key
 from benchfleet_proto.messages import Assign, Exit, Gang, KillReason
 from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Reason
 from benchfleet_proto.spec import JobSpec, Params
@@ -24,6 +25,8 @@ class Submission:
     """Without the matrix, as agents get it."""
     bound: dict[str, str]
     group_needs: dict[str, set[Need]] = field(default_factory=dict)
+    cells: dict[str, Cell] = field(default_factory=dict)
+    """Only where `precision` decides on repeats."""
     unfinished: int = 0
     running: set["Attempt"] = field(default_factory=set)
     succeeded_on: Counter[str] = field(default_factory=Counter)
@@ -48,6 +51,14 @@ class Job:
     @property
     def spec(self) -> JobSpec:
         return self.submission.spec
+
+    @property
+    def cell_key(self) -> str:
+        return cell_key(pinned_params(self.params, self.need.pin))
+
+    @property
+    def cell(self) -> Cell | None:
+        return self.submission.cells[self.cell_key] if self.spec.precision else None
 
     def record(self, reason: Reason | None = None) -> JobRecord:
         record = self._record("running" if self.attempt else "queued", reason)

@@ -48,6 +48,8 @@ def eligible_gpus(need: Need, node: Node) -> frozenset[int]:
     gpus = node.usable_gpus(need.on_drained)
     if need.pin and need.pin.gpus:
         gpus = gpus.intersection(need.pin.gpus)
+    if need.shunned_gpus:
+        gpus = frozenset(gpu for gpu in gpus if (node.name, gpu) not in need.shunned_gpus)
     if need.larger_than:
         gpus = frozenset(gpu for gpu in gpus if (node.gpus[gpu].memory or 0) > need.larger_than * LARGER_FACTOR)
     return gpus
@@ -69,6 +71,8 @@ def attainable(fleet: Fleet, need: Need) -> Need:
         need = replace(need, larger_than=0)
     if need.shunned and not can_run(fleet, need):
         need = replace(need, shunned=frozenset())
+    if need.shunned_gpus and not can_run(fleet, need):
+        need = replace(need, shunned_gpus=frozenset())
     return need
 
 

@@ -25,6 +25,7 @@ class Need(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Where earlier attempts failed. Others are preferred, if they are free."""
     shunned: frozenset[str] = frozenset()
     """Nodes to stay off for as long as another could run the job."""
+    shunned_gpus: frozenset[tuple[str, int]] = frozenset()
     larger_than: int = 0
     """GPU memory that ran out. Larger GPUs are waited for, if the fleet has any."""
 

@@ -15,8 +15,6 @@ from benchfleet_proto.units import format_duration
 MAX_FREE_MOVES = 3
 FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 60.0
-SUSPECT_AFTER_JOBS = 3
-"""How many different jobs must point to a node or a GPU before it is suspected."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,25 +48,39 @@ def decide(
     return Decision(Reason("retried", f"{category} {kind}, so it is retried after {format_duration(backoff)}"), backoff)
 
 
+def decide_disturbed(job: Job, disturbances: Sequence[Reason], chance: Random) -> Decision | None:
+    """For an attempt that succeeded. The last one that is allowed stands, with its warnings."""
+    counted = sum(not attempt.free for attempt in job.earlier)
+    if not disturbances or job.spec.on_disturbed != "repeat" or counted + 1 >= job.spec.max_attempts:
+        return None
+    if job.cancelled_by is not None:
+        return None
+    text = f"the measurement was disturbed ({disturbances[0].text}), so it is repeated"
+    return Decision(Reason("disturbed", text), _backoff(counted, chance))
+
+
 def need_for_retry(fleet: Fleet, job: Job) -> Need:
     tried: dict[str, set[int]] = {}
-    shunned, larger_than = set(), 0
+    shunned: set[tuple[str, int | None]] = set()
+    larger_than = 0
     for attempt in job.earlier:
-        if (diagnosis := attempt.diagnosis) is None:
-            continue
         for share in attempt.nodes:
             tried.setdefault(share.node, set()).update(share.gpus)
+        if (diagnosis := attempt.diagnosis) is None:
+            continue
         share = attempt.nodes[diagnosis.rank or 0]
         node = fleet.nodes[share.node]
-        if attempt.free or diagnosis.action == "retry_elsewhere" or len(node.quick_failures) >= SUSPECT_AFTER_JOBS:
-            shunned.add(node.name)
+        if attempt.free or diagnosis.action == "retry_elsewhere" or node.keeps_failing(None):
+            shunned.add((node.name, None))
+        shunned.update((node.name, gpu) for gpu in share.gpus if node.keeps_failing(gpu))
         if diagnosis.category == "gpu_oom":
             sizes = [node.gpus[gpu].memory or 0 for gpu in share.gpus if gpu in node.gpus]
             larger_than = max(larger_than, min(sizes, default=0))
     return replace(
         job.need,
         tried=tuple((name, tuple(sorted(gpus))) for name, gpus in sorted(tried.items())),
-        shunned=frozenset(shunned),
+        shunned=frozenset(name for name, gpu in shunned if gpu is None),
+        shunned_gpus=frozenset((name, gpu) for name, gpu in shunned if gpu is not None),
         larger_than=larger_than,
     )
 

@@ -26,7 +26,13 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
     for job in state.jobs.values():
         unfinished[job.submission.submitted.id].append(job.id)
     for number, submission in state.submissions.items():
-        yield facts.LiveSubmission(submission.submitted, ranges.ranges_of(unfinished[number]), submission.bound)
+        yield facts.LiveSubmission(
+            submission.submitted,
+            jobs=ranges.ranges_of(unfinished[number]),
+            bound=submission.bound,
+            spare=ranges.ranges_of(job.id for cell in submission.cells.values() for job in cell.spare),
+            samples={key: cell.samples for key, cell in submission.cells.items()},
+        )
     yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.jobs.values() if job.earlier)
     for attempt in state.attempts.values():
         job = attempt.job

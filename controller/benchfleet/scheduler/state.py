@@ -15,6 +15,7 @@ from benchfleet.scheduler.expansion import jobs_of, same_node_group
 from benchfleet.scheduler.fleet import Fleet, Tenant
 from benchfleet.scheduler.jobs import Attempt, Job, Submission
 from benchfleet.scheduler.needs import Need, need_of, varies_by_cell
+from benchfleet.scheduler.precision import Cell, with_sample
 from benchfleet.scheduler.queue import Queue
 from benchfleet.scheduler.retries import need_for_retry
 from benchfleet_proto.api import IdRange, Pin
@@ -87,7 +88,12 @@ class State:
                 self.next_id = max(self.next_id, fact.id + max(fact.count, 1))
                 _remember(self.keys, fact.key, fact.id, MAX_REMEMBERED_KEYS)
                 self.specs.items.append(fact)
-                self._expand(fact, fact.bound, None)
+                self._expand(fact, None)
+            case facts.RepeatAdded():
+                job = self.submissions[fact.submission].cells[fact.cell].spare.popleft()
+                self._enter(job)
+                if job.spec.queue_timeout:
+                    self._limit_wait([(job.id, job.id)], 0, job.spec.queue_timeout)
             case facts.JobsEnded():
                 for job in list(self.jobs_in(fact.jobs)):
                     self._finish(job, fact.ending)
@@ -117,7 +123,7 @@ class State:
                 self.claimed = dict.fromkeys(fact.claimed)
                 self.results.stored, self.specs.stored = fact.results, fact.submissions
             case facts.LiveSubmission():
-                self._expand(fact.submitted, fact.bound, fact.jobs)
+                self._expand(fact.submitted, fact)
             case facts.EarlierAttempts():
                 job = self.jobs[fact.job]
                 job.earlier = tuple(fact.records)
@@ -137,6 +143,8 @@ class State:
         self.queue.remove(job)
         del self.jobs[job.id]
         job.submission.unfinished -= 1
+        if cell := job.cell:
+            cell.unfinished -= 1
         if not job.submission.unfinished:
             del self.submissions[job.submission.submitted.id]
 
@@ -145,25 +153,39 @@ class State:
         assert attempt
         return attempt
 
-    def _expand(self, submitted: facts.Submitted, bound: dict[str, str], only: list[IdRange] | None) -> None:
+    def _expand(self, submitted: facts.Submitted, live: facts.LiveSubmission | None) -> None:
         spec = replace(submitted.spec, matrix=None, repeat=1)
-        submission = Submission(submitted, spec, dict(bound))
+        submission = Submission(submitted, spec, dict((live or submitted).bound))
         needs: dict[Pin | None, Need] = {}
         by_cell = varies_by_cell(spec)
         for number, (repeat, params, pin) in jobs_of(submitted):
-            if only is not None and not ranges.contains(only, number):
+            if live and not ranges.contains(live.jobs, number) and not ranges.contains(live.spare, number):
                 continue
             if by_cell or pin not in needs:
                 needs[pin] = need_of(spec, params, pin)
-            job = self.jobs[number] = Job(number, submission, params, repeat, needs[pin], same_node_group(spec, params))
+            job = Job(number, submission, params, repeat, needs[pin], same_node_group(spec, params))
             if job.group is not None:
                 submission.group_needs.setdefault(job.group, set()).add(job.need)
-            submission.unfinished += 1
-            self.queue.add(job, job.need)
-        if submission.unfinished:
-            self.submissions[submitted.id] = submission
+            if spec.precision:
+                samples = (live or submitted).samples.get(job.cell_key, {})
+                cell = submission.cells.setdefault(job.cell_key, Cell(samples=samples))
+                # A cell that was resumed past its least number of repeats needs one more, or it would not be here.
+                if ranges.contains(live.spare, number) if live else repeat > spec.precision.least and cell.unfinished:
+                    cell.spare.append(job)
+                    continue
+            self._enter(job)
         if spec.queue_timeout:
-            self._limit_wait([(submitted.id, submitted.id + submitted.count - 1)], 0, spec.queue_timeout)
+            self._limit_wait(
+                live.jobs if live else [(submitted.id, submitted.id + submitted.count - 1)], 0, spec.queue_timeout
+            )
+
+    def _enter(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.submissions[job.submission.submitted.id] = job.submission
+        job.submission.unfinished += 1
+        if cell := job.cell:
+            cell.unfinished += 1
+        self.queue.add(job, job.need)
 
     def _limit_wait(self, wanted: list[IdRange], attempts: int, seconds: float) -> None:
         def check() -> None:
@@ -214,6 +236,10 @@ class State:
                 self._limit_wait([(job.id, job.id)], attempts, job.spec.queue_timeout)
 
     def _finish(self, job: Job, ending: facts.Ending) -> None:
+        if cell := job.cell:
+            cell.samples = with_sample(cell.samples, ending.metrics)
+            if ending.state != "succeeded":
+                cell.spare.clear()
         self.drop(job)
         self.results.items.append(job.result(ending))
 

@@ -14,6 +14,7 @@ from benchfleet_proto.record import JobRecord, Reason
 from benchfleet_proto.topology import Gpu
 
 MAX_NODES_NAMED = 3
+PAUSED = "paused, since it fails one job after another at once"
 
 
 class JobViews:
@@ -109,7 +110,7 @@ def _node_state(node: Node) -> tuple[NodeState, str | None]:
         return "draining", node.holds["drained"][None]
     if node.session is None or node.overdue:
         return "ready", "its next heartbeat is awaited"
-    return "ready", "paused: it fails one job after another at once" if node.paused else None
+    return "ready", PAUSED if None in node.paused else None
 
 
 def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
@@ -124,6 +125,8 @@ def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
         state, reason = "foreign", "a process outside benchfleet computes on it"
     elif reason := node.holds["drained"].get(index):
         state = "drained"
+    elif index in node.paused:
+        reason = PAUSED
     elif node.quarantined or node.drained:
         state = "quarantined" if node.quarantined else "drained"
     return GpuView(**asdict(gpu), state=state, job=job, reason=reason)
