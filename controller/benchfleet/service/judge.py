@@ -9,6 +9,7 @@ from benchfleet.diagnosis import RuleBook
 from benchfleet.metrics import missing_metrics, run_checks
 from benchfleet.scheduler.attempts import Verdict
 from benchfleet.scheduler.jobs import Attempt
+from benchfleet.service.measurement import environment_of, per_joule
 from benchfleet.service.watch import RankWatch, StepWatch
 from benchfleet_proto.messages import Exit
 from benchfleet_proto.record import Diagnosis, Metric, StepRecord
@@ -61,7 +62,8 @@ class _Case:
             diagnosis = self._failure(rank, report)
             exit_code = report.steps[report.failed_step].exit_code if report.failed_step is not None else None
         diagnosis = self._host_evidence(diagnosis) or diagnosis
-        environment: dict[str, object] = {}
+        metrics += list(per_joule(self._attempt, metrics))
+        environment = environment_of(self._attempt)
         for step in self._watches[0].steps:
             environment |= step.finish().environment
         if len(self._spec.steps) > 1 and self._exits[0].steps:
@@ -150,6 +152,7 @@ class _Case:
 
     def _notes(self) -> Iterator[str]:
         for report in self._exits.values():
+            yield from (disturbance.text for disturbance in report.disturbances)
             yield from report.warnings
         for run in self._runs:
             name, record = run.spec.name, run.record
