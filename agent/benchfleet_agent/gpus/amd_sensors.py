@@ -47,7 +47,6 @@ class AmdSensors:
             # The edge of the chip, or its hotspot on the MI300, which has no other.
             temperature=self._sensor(1000, "temp1_input", "temp2_input"),
             clock=self._sensor(10**6, "freq1_input"),
-            memory_clock=self._sensor(10**6, "freq2_input"),
             power_limit=self._sensor(10**6, "power1_cap") or None,
             pcie_width=read_number(f"{self.slot}/current_link_width") or None if self.slot else None,
             throttles=self._throttles(metrics),

@@ -31,6 +31,13 @@ _Mark = tuple[float, dict[int, int | None]]
 """The host's monotonic clock, which a restart of the agent does not disturb, and each GPU's count of ECC errors."""
 
 
+def _read_mark(mark: str) -> _Mark:
+    try:
+        return msgspec.json.decode(mark, type=_Mark)
+    except msgspec.DecodeError:
+        return time.monotonic(), {}
+
+
 class HardwareMonitor(Monitor):
     def __init__(self, host: Host, only: str | None, owns: Callable[[int], bool]) -> None:
         super().__init__(Topology())
@@ -95,14 +102,14 @@ class HardwareMonitor(Monitor):
         errors = {index: self._devices[index].card.reading.ecc_errors for index in indices if index in self._devices}
         return msgspec.json.encode((time.monotonic(), errors)).decode()
 
+    def marked_at(self, mark: str) -> float | None:
+        return _read_mark(mark)[0]
+
     async def evidence(self, indices: Sequence[int], mark: str) -> list[HostEvidence]:
         devices = [self._devices[index] for index in indices if index in self._devices]
         if not devices:
             return []
-        try:
-            since, errors = msgspec.json.decode(mark, type=_Mark)
-        except msgspec.DecodeError:
-            since, errors = time.monotonic(), {}
+        since, errors = _read_mark(mark)
         # In a container the driver's pids are not ours, so the attempt itself may have looked like a stranger.
         await self._probe(devices, with_processes=not self._foreign.isdisjoint(indices))
         found = [item for d in devices for item in findings.evidence_of(d, since, errors.get(d.gpu.index))]

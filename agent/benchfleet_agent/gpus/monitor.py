@@ -48,6 +48,10 @@ class Monitor:
         """Note the start of an attempt. The text stays valid across a restart of the agent."""
         return ""
 
+    def marked_at(self, mark: str) -> float | None:
+        """When the mark was made, by the monotonic clock."""
+        return None
+
     async def evidence(self, indices: Sequence[int], mark: str) -> list[HostEvidence]:
         """What went wrong with these GPUs since the mark, the gravest first."""
         return []

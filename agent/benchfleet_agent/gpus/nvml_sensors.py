@@ -31,7 +31,6 @@ def read_sensors(handle: Any, unified: bool) -> Sample:
         energy=scaled(energy, 1000),
         temperature=_ask_either("Temperature", "TemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU),
         clock=ask("ClockInfo", handle, pynvml.NVML_CLOCK_SM),
-        memory_clock=ask("ClockInfo", handle, pynvml.NVML_CLOCK_MEM),
         power_limit=scaled(ask("EnforcedPowerLimit", handle), 1000),
         # A GPU that shares the host's memory does not reach it over PCIe.
         pcie_width=None if unified else ask("CurrPcieLinkWidth", handle) or None,

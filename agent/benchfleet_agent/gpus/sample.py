@@ -25,7 +25,6 @@ class Sample(NamedTuple):
     """A counter, with no meaning but in its differences."""
     temperature: float | None = None
     clock: float | None = None
-    memory_clock: float | None = None
     power_limit: float | None = None
     pcie_width: int | None = None
     throttles: frozenset[str] = frozenset()
