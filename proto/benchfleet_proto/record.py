@@ -82,6 +82,7 @@ class Artifact(Struct, frozen=True, kw_only=True):
     size: int
     sha256: str
     rank: int = 0
+    executable: bool = False
 
 
 class AttemptRecord(Struct, frozen=True, kw_only=True):

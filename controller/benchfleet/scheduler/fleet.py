@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from benchfleet.placement import Shape, shape_of
 from benchfleet.scheduler.facts import HoldKind
 from benchfleet.scheduler.queue import Line
-from benchfleet_proto.messages import Condition, Inventory
+from benchfleet_proto.messages import Condition, GpuLoad, Inventory
 from benchfleet_proto.topology import Gpu
 
 MAX_CACHED_PATTERNS = 1000
@@ -57,6 +57,7 @@ class Node:
     """It has missed beats, so new work would probably wait for its loss."""
     condition: Condition = field(default_factory=Condition)
     disk_free: int | None = None
+    load: list[GpuLoad] = field(default_factory=list)
     contenders: dict[str, float] = field(default_factory=dict)
     """Other agents that claim this name, and since when."""
 

@@ -59,7 +59,7 @@ class Liveness:
                 return
             node = self._join(name, node, beat)
         new_session = node.session != beat.session
-        node.heard = context.state.now
+        node.heard, node.load = context.state.now, beat.load
         if beat.inventory is not None or new_session:
             context.order_session(name, beat.session, Welcome(node.digest, self.heartbeat_seconds))
         # A report has overtaken this beat, so its list of attempts is out of date.
