@@ -95,6 +95,8 @@ def remove_files(layout: Layout, attempt: Attempt) -> None:
             paths.append(layout.log(attempt.token, step))
     if attempt.checkpoint:
         paths.append(layout.shipped(attempt.token))
+    if attempt.record.assignment.spec.artifacts:
+        paths += [layout.artifact_list(attempt.token), layout.artifacts(attempt.token)]
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)

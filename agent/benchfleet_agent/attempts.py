@@ -1,6 +1,7 @@
 """All the attempts on this node: starting them once, following them through the keepers, and forgetting them."""
 
 import asyncio
+import errno
 import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -10,13 +11,16 @@ import msgspec
 import structlog
 
 from benchfleet_agent import attempt as stored
+from benchfleet_agent.artifacts import Artifacts
 from benchfleet_agent.attempt import Attempt, Record
 from benchfleet_agent.config import Config
+from benchfleet_agent.files import FileCache, FileMissing
 from benchfleet_agent.gpus import Monitor
 from benchfleet_agent.health import Health
 from benchfleet_agent.keeper import processes
 from benchfleet_agent.keeper.protocol import Outcome
 from benchfleet_agent.keepers import Keeper, end_orphan, find_keepers, start_keeper
+from benchfleet_agent.link import Link
 from benchfleet_agent.outbox import Outbox
 from benchfleet_agent.outcomes import make_exit
 from benchfleet_agent.planning import Planner, free_port
@@ -73,6 +77,7 @@ class Attempts:
         monitor: Monitor,
         health: Health,
         outbox: Outbox,
+        link: Link,
         marks: set[int],
         tasks: asyncio.TaskGroup,
     ) -> None:
@@ -84,7 +89,9 @@ class Attempts:
         self._outbox = outbox
         self._marks = marks
         self._tasks = tasks
-        self._planner = Planner(config, state)
+        self.planner = Planner(config, state)
+        self._files = FileCache(state.root, config.node, link)
+        self._artifacts = Artifacts(state, config.node, self.planner, link)
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._ports: set[int] = set()
         self._keepers: list[Keeper] = []
@@ -150,17 +157,43 @@ class Attempts:
             self._state.save_memory()
         mark, port = processes.new_mark(), free_port(self._ports)
         attempt = self._hold(Record(assignment=assignment, cluster=memory.cluster, mark=mark, port=port))
-        if self._keeper and self._health.decided.is_set():
+        if assignment.spec.shipped:
+            self._tasks.create_task(self._start_with_files(attempt))
+        elif self._keeper and self._health.decided.is_set():
             self._start(attempt, self._keeper)
         else:
             self._tasks.create_task(self._start_later(attempt))
 
     async def _start_later(self, attempt: Attempt) -> None:
+        keeper = await self._ready_keeper()
+        if not attempt.ended:
+            self._start(attempt, keeper)
+
+    async def _ready_keeper(self) -> Keeper:
         while not (self._keeper and self._health.decided.is_set()):
             await self._keeper_ready.wait()
             await self._health.decided.wait()
-        if not attempt.ended:
-            self._start(attempt, self._keeper)
+        return self._keeper
+
+    async def _start_with_files(self, attempt: Attempt) -> None:
+        """Nothing is on record until the keeper has it, so after a restart the controller assigns it again."""
+        scratch = self._state.scratch(attempt.token)
+        draft = f"{scratch}.{os.urandom(4).hex()}"
+        try:
+            await self._files.place(attempt, draft, self.planner.user)
+            await asyncio.to_thread(stored.remove_tree, scratch)
+            keeper = await self._ready_keeper()
+            if not attempt.ended:
+                os.rename(draft, scratch)
+                self._start(attempt, keeper)
+                return
+        except (FileMissing, OSError) as error:
+            text = f"the node cannot store the shipped files: {error}" if isinstance(error, OSError) else str(error)
+            category = "disk_full" if getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) else "download"
+            if not attempt.ended:
+                evidence = HostEvidence(category=category, rule="host.shipped_files", text=text)
+                self._end_unstarted(attempt, "start_failed", text, evidence)
+        await asyncio.to_thread(stored.remove_tree, draft)
 
     def _start(self, attempt: Attempt, keeper: Keeper) -> None:
         record, gpus = attempt.record, attempt.record.assignment.gpus
@@ -171,13 +204,13 @@ class Attempts:
             self._end_unstarted(attempt, "lost", f"the node no longer has GPU {min(missing)}")
             return
         record.gpu_mark = self._monitor.mark(gpus) if gpus else ""
-        plan = self._planner.plan(record, self._monitor.environment(gpus), self._monitor.cpus(gpus) if gpus else None)
+        plan = self.planner.plan(record, self._monitor.environment(gpus), self._monitor.cpus(gpus) if gpus else None)
         keeper.tokens.add(attempt.token)
         keeper.send(type="start", plan=plan, record=msgspec.json.encode(record).decode())
 
-    def _end_unstarted(self, attempt: Attempt, stop: StopReason, detail: str) -> None:
+    def _end_unstarted(self, attempt: Attempt, stop: StopReason, detail: str, *seen: HostEvidence) -> None:
         self._release(attempt)
-        evidence = self._health.evidence() if stop == "start_failed" else []
+        evidence = [*self._health.evidence(), *seen] if stop == "start_failed" else []
         attempt.exit = Exit(token=attempt.token, stop=stop, detail=detail, evidence=evidence)
         self.report(attempt)
 
@@ -217,7 +250,7 @@ class Attempts:
 
     async def _run_own_keeper(self) -> None:
         while True:
-            keeper, process = await start_keeper(self._state, self._planner.environment)
+            keeper, process = await start_keeper(self._state, self.planner.environment)
             self._keepers.append(keeper)
             self._keeper = keeper
             self._keeper_ready.set()
@@ -261,7 +294,7 @@ class Attempts:
             self._tasks.create_task(self._end_orphan(attempt))
 
     async def _end_orphan(self, attempt: Attempt) -> None:
-        planner = self._planner
+        planner = self.planner
         self._end(
             attempt, await asyncio.to_thread(end_orphan, self._state, attempt.record, planner.user, planner.environment)
         )
@@ -279,13 +312,19 @@ class Attempts:
         ending = make_exit(attempt.record, outcome, self._state, has_health=bool(self._health.command))
         if any(evidence.category == "disk_full" for evidence in ending.evidence):
             self._outbox.beat()
-        if attempt.record.assignment.gpus:
-            self._tasks.create_task(self._add_gpu_evidence(attempt, ending))
+        if attempt.record.assignment.gpus or attempt.record.assignment.spec.artifacts:
+            self._tasks.create_task(self._complete_exit(attempt, ending))
         else:
             attempt.exit = ending
             self.report(attempt)
 
-    async def _add_gpu_evidence(self, attempt: Attempt, ending: Exit) -> None:
-        evidence = await self._monitor.evidence(attempt.record.assignment.gpus, attempt.record.gpu_mark)
-        attempt.exit = msgspec.structs.replace(ending, evidence=evidence + ending.evidence)
+    async def _complete_exit(self, attempt: Attempt, ending: Exit) -> None:
+        assignment = attempt.record.assignment
+        if assignment.gpus:
+            evidence = await self._monitor.evidence(assignment.gpus, attempt.record.gpu_mark)
+            ending = msgspec.structs.replace(ending, evidence=evidence + ending.evidence)
+        if assignment.spec.artifacts:
+            sent = await self._artifacts.send(attempt)
+            ending = msgspec.structs.replace(ending, artifacts=sent.artifacts, warnings=ending.warnings + sent.warnings)
+        attempt.exit = ending
         self.report(attempt)

@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 
 from benchfleet_agent.attempts import Attempts
 from benchfleet_agent.config import Config
+from benchfleet_agent.errands import expand_glob
 from benchfleet_agent.gpus import Monitor
 from benchfleet_agent.health import Health
 from benchfleet_agent.link import Link, own_address
@@ -22,7 +23,18 @@ from benchfleet_agent.state import StateFolder
 from benchfleet_proto import FORMAT_VERSION, __version__, notify, subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import Condition, Count, Heartbeat, Inventory, Order, Probe, Refuse, Report, Welcome
+from benchfleet_proto.messages import (
+    Condition,
+    Count,
+    ExpandGlob,
+    Heartbeat,
+    Inventory,
+    Order,
+    Probe,
+    Refuse,
+    Report,
+    Welcome,
+)
 from benchfleet_proto.units import MIB
 
 UNWELCOMED_BEAT_SECONDS = 1.0
@@ -31,6 +43,7 @@ LONGEST_BEAT_SECONDS = 3600.0
 MAX_ORDERS_BYTES = MIB
 MAX_QUEUED_ORDERS_BYTES = 32 * MIB
 COMPLAINT_SECONDS = 1.0
+MAX_GLOBS = 4
 
 log = structlog.get_logger()
 
@@ -67,10 +80,18 @@ class Daemon:
         self._outbox = Outbox()
         environment = inherited_environment() | {"BENCHFLEET_NODE": config.node}
         self._health = Health(config.health, config.recover, environment, state.sick_file, self._outbox.beat)
-        self._attempts = Attempts(
-            config, state, monitor=monitor, health=self._health, outbox=self._outbox, marks=marks, tasks=tasks
-        )
         self._link = Link(config, self._subscribe, self._note_reconnect)
+        self._attempts = Attempts(
+            config,
+            state,
+            monitor=monitor,
+            health=self._health,
+            outbox=self._outbox,
+            link=self._link,
+            marks=marks,
+            tasks=tasks,
+        )
+        self._globs: set[str] = set()
         self._address = config.address or ""
         self._inventory, self._digest = Inventory(), ""
         self._welcome: Welcome | None = None
@@ -173,8 +194,15 @@ class Daemon:
             self._introduce()
         elif isinstance(order, Refuse):
             raise RefusedError(f"the controller refused the node {self._config.node!r}: {order.reason}")
-        else:
+        elif not isinstance(order, ExpandGlob):
             self._attempts.obey(order)
+        elif order.token not in self._globs and len(self._globs) < MAX_GLOBS:
+            self._globs.add(order.token)
+            self._tasks.create_task(self._expand_glob(order))
+
+    async def _expand_glob(self, order: ExpandGlob) -> None:
+        self._outbox.report(await expand_glob(self._attempts.planner, order))
+        self._globs.remove(order.token)
 
     def _drop(self, cause: str) -> None:
         self._dropped += 1

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
+import nats.errors
 import structlog
 
 from benchfleet_agent.config import Config
@@ -14,6 +15,8 @@ from benchfleet_proto.errors import AccessError, UnreachableError
 
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 2.0
+ANSWER_SECONDS = 5.0
+LONGEST_ANSWER_SECONDS = 60.0
 
 log = structlog.get_logger()
 
@@ -61,6 +64,22 @@ class Link:
     async def send(self, subject: str, payload: bytes) -> None:
         if self._connection:
             await self._connection.send(subject, payload)
+
+    async def ask(self, subject: str, payload: bytes) -> bytes:
+        """Until it is answered, through any outage. Only a payload that is too large raises."""
+        pause, timeout = FIRST_RETRY_SECONDS, ANSWER_SECONDS
+        while True:
+            try:
+                if self._connection and self._connection.nats.is_connected:
+                    return (await self._connection.nats.request(subject, payload, timeout)).data
+            except nats.errors.MaxPayloadError:
+                raise
+            except TimeoutError:
+                timeout = min(timeout * 2, LONGEST_ANSWER_SECONDS)
+            except BUS_ERRORS:
+                pass
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, LONGEST_RETRY_SECONDS)
 
     def _note_reconnect(self) -> None:
         self._last_complaint = ""

@@ -5,30 +5,32 @@ from collections.abc import Iterator
 
 import msgspec
 
-from benchfleet_proto.messages import Exit, Offer
+from benchfleet_proto.messages import Exit, GlobResult, Offer
 from benchfleet_proto.units import KIB
 
 BATCH_BYTES = 256 * KIB
 """A report holds this much, or one item."""
+
+Item = Exit | Offer | GlobResult
 
 
 class Outbox:
     def __init__(self) -> None:
         self.changed = asyncio.Event()
         self.beat_due = False
-        self._items: dict[tuple[type, str], Exit | Offer] = {}
+        self._items: dict[tuple[type, str], Item] = {}
 
     def beat(self) -> None:
         self.beat_due = True
         self.changed.set()
 
-    def report(self, item: Exit | Offer) -> None:
-        self._items[type(item), item.token if isinstance(item, Exit) else item.assignment.token] = item
+    def report(self, item: Item) -> None:
+        self._items[type(item), item.assignment.token if isinstance(item, Offer) else item.token] = item
         self.changed.set()
 
-    def take_batches(self) -> Iterator[list[Exit | Offer]]:
+    def take_batches(self) -> Iterator[list[Item]]:
         items, self._items = self._items, {}
-        batch: list[Exit | Offer] = []
+        batch: list[Item] = []
         total = 0
         for item in items.values():
             size = len(msgspec.msgpack.encode(item))

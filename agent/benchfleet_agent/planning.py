@@ -72,7 +72,7 @@ class Planner:
         own = self._own_variables(assignment, scratch, record.port)
         values: Params = {**assignment.params, **own}
         folder = assignment.origin.folder
-        workdir = folder if folder and os.path.isdir(folder) else scratch
+        workdir = folder if folder and not spec.shipped and os.path.isdir(folder) else scratch
         if spec.workdir:
             workdir = os.path.normpath(os.path.join(workdir, self._expand(spec.workdir, values)))
         record.workdir, record.wrapper = workdir, substitute_arguments(spec.wrapper, values)
@@ -100,6 +100,11 @@ class Planner:
             "max_log_bytes": self._config.max_log_bytes,
             "error": error,
         }
+
+    def values(self, record: Record) -> Params:
+        """What `${key}` stands for."""
+        assignment = record.assignment
+        return assignment.params | self._own_variables(assignment, self._state.scratch(assignment.token), record.port)
 
     def _step(self, record: Record, index: int, values: Params, fixed: Variables, secrets: dict[str, str]) -> StepPlan:
         assignment, spec, workdir = record.assignment, record.assignment.spec, record.workdir or "/"

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.record import JobRecord, JobState, Reason
-from benchfleet_proto.spec import JobSpec, Origin
+from benchfleet_proto.spec import NAME_PATTERN, Bytes, Condition, JobSpec, Origin
 from benchfleet_proto.topology import Gpu
 
 NodeState = Literal["ready", "draining", "unhealthy", "lost"]
@@ -35,6 +35,37 @@ class Submit(Request, frozen=True, kw_only=True):
     spec: JobSpec
     origin: Origin
     dry_run: bool = False
+    resume: bool = False
+    rerun: Condition = {}
+    """With `resume`: cells that run whatever came before."""
+
+
+class ReserveFiles(Request, frozen=True, kw_only=True):
+    """Answered, once there is room for them, with the digests that the client must upload."""
+
+    sizes: dict[str, Bytes]
+    """By SHA-256."""
+
+
+class Glob(Request, frozen=True, kw_only=True):
+    """Answered with the paths that match on the first node that `node` matches."""
+
+    node: str
+    pattern: Annotated[str, Meta(max_length=4096)]
+
+
+class KnownImports(Request, frozen=True, kw_only=True):
+    """Answered with those of the attempts' tokens that were imported before."""
+
+    tokens: list[str]
+
+
+class Import(Request, frozen=True, kw_only=True):
+    """Answered with the ranges of ids of everything imported under the name."""
+
+    name: Annotated[str, Meta(pattern=NAME_PATTERN)]
+    owner: Key
+    records: list[JobRecord]
 
 
 class Retry(Request, frozen=True, kw_only=True):
@@ -58,7 +89,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """Earlier jobs that stand for some of its cells."""
     warnings: list[str] = []
     pins: list[Pin] = []
-    """Only in the answer to a dry run."""
+    skipped: list[IdRange] = []
+    """These two only in the answer to a dry run. `skipped` are the positions of the reused cells."""
 
     @property
     def ids(self) -> range:
@@ -78,6 +110,10 @@ class ListJobs(Request, frozen=True, kw_only=True):
     """None: every job, or the latest `recent`."""
     recent: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     after: Id = 0
+    name: str | None = None
+    """With no `ranges`: the finished jobs of every submission of this name."""
+    since: str | None = None
+    """With no `ranges`: start at the first job that ended at this timestamp or later."""
 
 
 class JobPage(Struct, frozen=True):
@@ -178,4 +214,17 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: Reason | None = None
 
 
-AnyRequest = Submit | Retry | Resolve | ListJobs | Unfinished | Cancel | ListNodes | SetDrained | GetStatus
+QuickRequest = (
+    Submit
+    | KnownImports
+    | Import
+    | Retry
+    | Resolve
+    | ListJobs
+    | Unfinished
+    | Cancel
+    | ListNodes
+    | SetDrained
+    | GetStatus
+)
+AnyRequest = QuickRequest | ReserveFiles | Glob

@@ -8,6 +8,8 @@ JOURNAL_STREAM = "BENCHFLEET_JOURNAL"
 LOGS_STREAM = "BENCHFLEET_LOGS"
 RESULTS_STREAM = "BENCHFLEET_RESULTS"
 SPECS_STREAM = "BENCHFLEET_SPECS"
+FILES_STREAM = "BENCHFLEET_FILES"
+ARTIFACTS_STREAM = "BENCHFLEET_ARTIFACTS"
 LEASE_BUCKET = "BENCHFLEET_LEASE"
 
 JOURNAL = "benchfleet.journal"
@@ -20,6 +22,12 @@ BEATS = "benchfleet.beats"
 REPORTS = "benchfleet.reports"
 LOGS = "benchfleet.logs"
 ORDERS = "benchfleet.orders"
+FILES = "benchfleet.files"
+FETCHES = "benchfleet.fetches"
+ARTIFACTS = "benchfleet.artifacts"
+
+IMPORTED_NODE = "(imported)"
+"""Where imported jobs ran. No node can have this name."""
 
 ECHO = f"{BEATS}.~controller"
 """The controller's own beat. No node can have this name."""
@@ -62,6 +70,18 @@ def orders(node: str) -> str:
 
 def log(node: str, attempt_token: str) -> str:
     return f"{LOGS}.{node_token(node)}.{attempt_token}"
+
+
+def file(sha256: str, chunk: int) -> str:
+    return f"{FILES}.{sha256}.{chunk}"
+
+
+def fetches(node: str) -> str:
+    return f"{FETCHES}.{node_token(node)}"
+
+
+def artifact(node: str, attempt_token: str, sha256: str, chunk: int) -> str:
+    return f"{ARTIFACTS}.{node_token(node)}.{attempt_token}.{sha256}.{chunk}"
 
 
 def result(name: str, state: str) -> str:

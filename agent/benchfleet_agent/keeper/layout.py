@@ -25,6 +25,12 @@ class Layout:
     def shipped(self, token: str) -> str:
         return f"{self.attempts}/{token}.shipped"
 
+    def artifacts(self, token: str) -> str:
+        return f"{self.attempts}/{token}.artifacts"
+
+    def artifact_list(self, token: str) -> str:
+        return f"{self.attempts}/{token}.artifact-list"
+
     def scratch(self, token: str) -> str:
         return f"{self.scratches}/{token}"
 

@@ -20,7 +20,9 @@ class Scratches:
     def create(self, token: str, user: User | None) -> None:
         path = self._layout.scratch(token)
         try:
-            os.rename(self._spares.pop(), path)
+            # The agent makes the folder of a job that ships files.
+            if not os.access(path, os.F_OK):
+                os.rename(self._spares.pop(), path)
         except (IndexError, OSError):
             os.makedirs(path, 0o700, exist_ok=True)
         if user:

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from benchfleet_proto.record import AttemptRecord, Diagnosis, JobRecord, Metric, NodeShare
 from benchfleet_proto.spec import Param, Params, param_text
+from benchfleet_proto.subjects import IMPORTED_NODE
 from benchfleet_proto.units import format_duration, format_size
 
 MAX_HEADLINE_METRICS = 4
@@ -86,6 +87,8 @@ def attempt_seconds(attempt: AttemptRecord) -> float:
 
 
 def attempt_text(attempt: AttemptRecord) -> str:
+    if attempt.nodes[0].node == IMPORTED_NODE:
+        return f"attempt {attempt.number}: known from its log, last written at {attempt.ended_at}"
     seconds = format_duration(attempt_seconds(attempt))
     code = "" if attempt.exit_code is None else f" with exit code {attempt.exit_code}"
     outcome = f"ended after {seconds}{code}" if attempt.ended_at else f"running for {seconds}"

@@ -19,13 +19,20 @@ COMMANDS = {
         "wait": "wait for jobs to end",
         "cancel": "cancel jobs",
         "retry": "submit finished jobs again",
+        "import": "make finished jobs from a folder of old logs",
     },
     "Look at jobs": {
         "jobs": "list jobs",
         "show": "show a job's attempts, diagnosis and metrics",
         "logs": "print a job's output, exactly",
+        "artifacts": "save the files that jobs brought back",
         "why": "explain why a job waits, where it went, and why it was retried or not",
         "events": "follow the cluster's events",
+    },
+    "Study results": {
+        "results": "print metrics with their repeats grouped, and name stragglers",
+        "compare": "test whether results changed, and say what else did",
+        "report": "write one HTML file with charts, a timeline and failures",
     },
     "Look after the fleet": {
         "nodes": "list nodes and their GPUs",

@@ -9,7 +9,7 @@ from benchfleet import AsyncClient, ranges
 from benchfleet.cli.job_text import headline, params_text
 from benchfleet.cli.output import printable, say
 from benchfleet.client.selectors import Selector
-from benchfleet_proto.api import Progress
+from benchfleet_proto.api import Progress, Receipt
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import format_duration
 
@@ -68,7 +68,8 @@ class SweepView:
                 tally.update(progress)
                 show(None)
 
-            async for record in self._client.as_finished(ranges.format_ranges(wanted), on_progress=update):
+            ids = Receipt(submission=0, count=0, reused=wanted)
+            async for record in self._client.as_finished(ids, on_progress=update):
                 tally.add(record)
                 show(None if record.id in self._shown else record)
                 self._shown.add(record.id)

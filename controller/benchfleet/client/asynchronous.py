@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import msgspec
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from benchfleet import ranges
@@ -21,12 +22,17 @@ from benchfleet.deploy.local import LocalCluster
 from benchfleet_proto import api, subjects
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
-from benchfleet_proto.spec import JobSpec
+from benchfleet_proto.spec import JobSpec, Scalar
 
 if TYPE_CHECKING:
+    from benchfleet.client.artifacts import SavedArtifact
+    from benchfleet.client.importing import ImportSummary
     from benchfleet.jobfile import JobSource
 
 MAX_QUEUED_EVENTS = 100_000
+
+Rerun = Mapping[str, Scalar | Sequence[Scalar]]
+"""Names the cells in which each key has its value, or one of its values."""
 
 
 class AsyncClient:
@@ -58,29 +64,65 @@ class AsyncClient:
     async def close(self) -> None:
         await self._channel.close()
 
-    async def submit(self, /, job: "JobSource | JobSpec", **options: object) -> api.Receipt:
+    async def submit(
+        self, /, job: "JobSource | JobSpec", *, resume: bool = False, rerun: Rerun | None = None, **options: object
+    ) -> api.Receipt:
         """Queue a job file (a path), its content (a dict) or a command (a list). Returns once the jobs are stored.
 
-        `options` override the file: any of its top-level or `resources` keys, and `set`.
+        `options` override the file: any of its top-level or `resources` keys, and `set`. With `resume`, earlier jobs
+        of the same name and definition stand for their cells. `rerun` resumes too, but runs the cells that it names.
         """
-        spec = self._load(job, options)
+        request = await self._request(job, options, resume, rerun)
         await self._start_local_cluster()
-        request = api.Submit(key=os.urandom(16).hex(), spec=spec, origin=current_origin(self.owner, self._is_local))
-        return await self._channel.call(request, api.Receipt, _patience_for(spec))
+        if request.spec.files:
+            from benchfleet.client.shipping import upload
 
-    async def preview(self, /, job: "JobSource | JobSpec", **options: object) -> list[JobRecord]:
-        """The jobs that `submit` would make, with id 0. Only `each` needs the cluster for this."""
+            await upload(self._channel, request.spec.shipped, _folder_of(job))
+        return await self._channel.call(request, api.Receipt, _patience_for(request))
+
+    async def preview(
+        self, /, job: "JobSource | JobSpec", *, resume: bool = False, rerun: Rerun | None = None, **options: object
+    ) -> list[JobRecord]:
+        """The new jobs that `submit` would make, with id 0. Only `each`, a node's glob and resuming need a cluster."""
         from benchfleet.client.preview import preview_records
 
-        spec, origin, pins = self._load(job, options), current_origin(self.owner, self._is_local), []
-        if spec.resources.each:
-            request = api.Submit(key="preview", spec=spec, origin=origin, dry_run=True)
-            pins = (await self._channel.call(request, api.Receipt, _patience_for(spec))).pins
-        return preview_records(spec, origin, pins)
+        request = replace(await self._request(job, options, resume, rerun), dry_run=True)
+        receipt = api.Receipt(submission=0, count=0)
+        if request.resume:
+            await self._start_local_cluster()
+        if request.resume or request.spec.resources.each:
+            receipt = await self._channel.call(request, api.Receipt, _patience_for(request))
+        return preview_records(request.spec, request.origin, receipt.pins, receipt.skipped)
 
-    async def run(self, /, job: "JobSource | JobSpec", **options: object) -> list[JobRecord]:
+    async def run(
+        self, /, job: "JobSource | JobSpec", *, resume: bool = False, rerun: Rerun | None = None, **options: object
+    ) -> list[JobRecord]:
         """`submit`, then `wait`."""
-        return await self.wait(await self.submit(job, **options))
+        return await self.wait(await self.submit(job, resume=resume, rerun=rerun, **options))
+
+    async def import_logs(self, folder: str | Path, *, name: str, pattern: str | Sequence[str]) -> "ImportSummary":
+        """Make a finished job of each log whose name matches a pattern such as `{model}__fa{fa}.log`."""
+        from benchfleet.client.importing import Importer
+
+        importer = await asyncio.to_thread(Importer, folder, name, [pattern] if isinstance(pattern, str) else pattern)
+        await self._start_local_cluster()
+        return await importer.send(self._channel, self.owner)
+
+    async def artifacts(
+        self, *selectors: Selector, folder: str | Path = "artifacts", attempt: int | None = None
+    ) -> "list[SavedArtifact]":
+        """Save each job's artifacts under `folder/ID`: by default those of its last attempt that has ended."""
+        from benchfleet.client.artifacts import chosen_attempt, save_artifacts
+
+        saved: list[SavedArtifact] = []
+        found = False
+        async for record in waiting.records(self._channel, await self.resolve(*selectors), NO_ANSWER_SECONDS):
+            if chosen := chosen_attempt(record, attempt):
+                found = True
+                saved += await save_artifacts(self._channel, record.id, chosen, Path(folder).expanduser())
+        if attempt is not None and not found:
+            raise InputError(f"no attempt {attempt} has ended there; `benchfleet show` lists a job's attempts")
+        return saved
 
     async def wait(self, *selectors: Selector, timeout: float | None = None) -> list[JobRecord]:
         """The final records, by id. It rides out restarts of the controller and the broker. Raises `TimeoutError`."""
@@ -101,12 +143,18 @@ class AsyncClient:
         """With no selector: every job, or the latest `recent`."""
         return [record async for record in self.iter_jobs(*selectors, recent=recent)]
 
-    async def iter_jobs(self, *selectors: Selector, recent: int | None = None) -> AsyncIterator[JobRecord]:
-        """`jobs`, a page at a time."""
+    async def iter_jobs(
+        self, *selectors: Selector, recent: int | None = None, name: str | None = None, since: str | None = None
+    ) -> AsyncIterator[JobRecord]:
+        """`jobs`, a page at a time.
+
+        With no selector, `name` gives the finished jobs of every submission of that name, and `since` starts at the
+        first job that ended at that timestamp (as records write it) or later.
+        """
         if selectors:
             records = waiting.records(self._channel, await self.resolve(*selectors), NO_ANSWER_SECONDS)
         else:
-            records = list_jobs(self._channel, api.ListJobs(recent=recent))
+            records = list_jobs(self._channel, api.ListJobs(recent=recent, name=name, since=since))
         async for record in records:
             yield record
 
@@ -208,14 +256,29 @@ class AsyncClient:
         )
         return await self._channel.call(request, list[api.IdRange])
 
-    def _load(self, job: "JobSource | JobSpec", options: dict[str, object]) -> JobSpec:
-        from benchfleet.jobfile import load_job
+    async def _request(
+        self, job: "JobSource | JobSpec", options: dict[str, object], resume: bool, rerun: Rerun | None
+    ) -> api.Submit:
+        from benchfleet.client.loading import load_with_globs
 
-        if not isinstance(job, JobSpec):
-            return load_job(job, options)
-        if options:
+        if isinstance(job, JobSpec) and options:
             raise InputError("options cannot change a JobSpec; pass the job file or a dict instead")
-        return job
+        spec = job if isinstance(job, JobSpec) else await load_with_globs(job, options, self._expand_glob)
+        if spec.files:
+            from benchfleet.client.shipping import list_files
+
+            spec = replace(spec, shipped=await asyncio.to_thread(list_files, spec, _folder_of(job)))
+        return api.Submit(
+            key=os.urandom(16).hex(),
+            spec=spec,
+            origin=current_origin(self.owner, self._is_local),
+            resume=resume or bool(rerun),
+            rerun={key: [one] if isinstance(one, Scalar) else list(one) for key, one in (rerun or {}).items()},
+        )
+
+    async def _expand_glob(self, request: api.Glob) -> list[str]:
+        await self._start_local_cluster()
+        return await self._channel.call(request, list[str], LARGE_REQUEST_SECONDS)
 
     async def _start_local_cluster(self) -> None:
         if self._is_local and not (self._local_is_up and self._channel.is_connected):
@@ -226,5 +289,12 @@ class AsyncClient:
             self._local_is_up = True
 
 
-def _patience_for(spec: JobSpec) -> float:
-    return LARGE_REQUEST_SECONDS if spec.matrix or spec.repeat > 1 else NO_ANSWER_SECONDS
+def _patience_for(request: api.Submit) -> float:
+    is_large = request.spec.matrix or request.spec.repeat > 1 or request.resume
+    return LARGE_REQUEST_SECONDS if is_large else NO_ANSWER_SECONDS
+
+
+def _folder_of(job: "JobSource | JobSpec") -> Path:
+    from benchfleet.jobfile import job_folder
+
+    return job_folder({} if isinstance(job, JobSpec) else job)

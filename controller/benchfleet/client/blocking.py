@@ -74,6 +74,8 @@ class Client:
     submit = _blocking(AsyncClient.submit)
     preview = _blocking(AsyncClient.preview)
     run = _blocking(AsyncClient.run)
+    import_logs = _blocking(AsyncClient.import_logs)
+    artifacts = _blocking(AsyncClient.artifacts)
     wait = _blocking(AsyncClient.wait)
     as_finished = _iterating(AsyncClient.as_finished)
     resolve = _blocking(AsyncClient.resolve)

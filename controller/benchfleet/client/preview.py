@@ -1,13 +1,14 @@
 """The jobs that a spec would make."""
 
+from benchfleet import ranges
 from benchfleet.scheduler.expansion import pinned_params, positions
-from benchfleet_proto.api import Pin
+from benchfleet_proto.api import IdRange, Pin
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import JobSpec, Origin, Params
 from benchfleet_proto.substitution import substitute_arguments
 
 
-def preview_records(spec: JobSpec, origin: Origin, pins: list[Pin]) -> list[JobRecord]:
+def preview_records(spec: JobSpec, origin: Origin, pins: list[Pin], skipped: list[IdRange]) -> list[JobRecord]:
     names = [step.name for step in spec.steps]
     return [
         JobRecord(
@@ -21,7 +22,8 @@ def preview_records(spec: JobSpec, origin: Origin, pins: list[Pin]) -> list[JobR
             command=_command(spec, params),
             step_names=names,
         )
-        for repeat, params, pin in positions(spec, pins)
+        for at, (repeat, params, pin) in enumerate(positions(spec, pins))
+        if not ranges.contains(skipped, at)
     ]
 
 

@@ -43,10 +43,13 @@ def permissions(user: User) -> dict[str, list[str]]:
         case "agent":
             assert user.node
             publish = [subjects.beats(user.node), subjects.reports(user.node), subjects.log(user.node, "*")]
+            publish += [subjects.fetches(user.node), f"{subjects.ARTIFACTS}.{subjects.node_token(user.node)}.>"]
             subscribe = [subjects.orders(user.node), f"{subjects.node_inbox(user.node)}.>"]
         case "operator":
             publish = [f"{subjects.API}.>", *_reading(subjects.LOGS_STREAM), *_reading(subjects.RESULTS_STREAM)]
             publish.append(f"$JS.API.CONSUMER.DURABLE.CREATE.{subjects.RESULTS_STREAM}.*")
+            publish += [f"{subjects.FILES}.*.*", f"$JS.API.STREAM.MSG.GET.{subjects.ARTIFACTS_STREAM}"]
+            publish.append(subjects.log(subjects.IMPORTED_NODE, "*"))
             subscribe = [f"{subjects.OPERATOR_INBOX}.>", *_PUBLIC]
         case "subscriber":
             publish = _pulling(subjects.RESULTS_STREAM)

@@ -144,7 +144,9 @@ def _glob(fields: object, path: KeyPath, expand: Expand | None) -> list[str]:
     total = len(kept)
     for pattern in table.get("exclude", []):
         # It may name the whole path, or any end of it that starts at a folder.
-        kept -= {*fnmatch.filter(kept, os.path.expanduser(pattern)), *fnmatch.filter(kept, f"*/{pattern}")}
+        # On a node, ~ is another home than here.
+        ending = f"*/{pattern.removeprefix('~/')}"
+        kept -= {*fnmatch.filter(kept, os.path.expanduser(pattern)), *fnmatch.filter(kept, ending)}
     if total and not kept:
         raise KeyProblem((*path, "exclude"), f"leaves none of the {total:,} paths that the glob matches; narrow it")
     return sorted(kept)

@@ -12,6 +12,7 @@ from benchfleet.jobfile.validate_matrix import check_variable_name, step_path, v
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.matrix import cell_bound
 from benchfleet_proto.spec import MAX_JOBS_PER_SUBMISSION, MAX_SPEC_BYTES, Check, JobSpec, Resources
+from benchfleet_proto.transfer import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES, is_digest, is_plain_path
 from benchfleet_proto.units import format_size
 
 MAX_LABEL_CHARACTERS = 128
@@ -35,7 +36,17 @@ def validate_spec(spec: JobSpec) -> None:
                 raise KeyProblem(
                     (key, index), f"{shown(path)} must lie inside {folder}; use a relative path without .."
                 )
+    _check_shipped(spec)
     validate_matrix(spec)
+
+
+def _check_shipped(spec: JobSpec) -> None:
+    paths = {file.path for file in spec.shipped}
+    if len(spec.shipped) > MAX_SHIPPED_FILES or sum(file.size for file in spec.shipped) > MAX_SHIPPED_BYTES:
+        raise KeyProblem(("files",), f"a job may ship {MAX_SHIPPED_FILES:,} files and {format_size(MAX_SHIPPED_BYTES)}")
+    for file in spec.shipped:
+        if not (is_plain_path(file.path) and is_digest(file.sha256)) or file.path.rpartition("/")[0] in paths:
+            raise KeyProblem(("files",), f"{shown(file.path)} is not a file inside the job file's folder")
 
 
 def _check_count(spec: JobSpec) -> None:

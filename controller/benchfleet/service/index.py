@@ -15,17 +15,21 @@ from benchfleet.scheduler.facts import Submitted
 from benchfleet_proto import FORMAT_VERSION, subjects
 from benchfleet_proto.record import JobRecord
 
-FILE_NAME = "index-1.sqlite"
+FILE_NAME = "index-2.sqlite"
 """A release that changes the tables changes this name, and so rebuilds."""
 ROWS_PER_COMMIT = 2000
 
 _TABLES = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, record BLOB);
+CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, ended_at TEXT, record BLOB);
+CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (ended_at);
 CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (name);
 CREATE TABLE IF NOT EXISTS submissions (id INTEGER PRIMARY KEY, count INTEGER, name TEXT, owner TEXT, body BLOB);
 CREATE INDEX IF NOT EXISTS submissions_by_name ON submissions (name);
+CREATE TABLE IF NOT EXISTS imports (id INTEGER PRIMARY KEY, name TEXT, source TEXT, token TEXT);
+CREATE INDEX IF NOT EXISTS imports_by_name ON imports (name);
+CREATE INDEX IF NOT EXISTS imports_by_token ON imports (token);
 CREATE TABLE IF NOT EXISTS positions (stream TEXT PRIMARY KEY, created TEXT, seq INTEGER);
 """
 
@@ -35,6 +39,8 @@ log = structlog.get_logger()
 class _JobKey(msgspec.Struct):
     id: int
     name: str
+    ended_at: str | None = None
+    imported_from: str | None = None
 
 
 class _StoredSpec(msgspec.Struct):
@@ -93,7 +99,12 @@ class Index:
                 try:
                     if stream == subjects.RESULTS_STREAM:
                         key = msgspec.json.decode(body, type=_JobKey)
-                        self._db.execute("REPLACE INTO jobs VALUES (?, ?, ?)", [key.id, key.name, body])
+                        self._db.execute(
+                            "REPLACE INTO jobs VALUES (?, ?, ?, ?)", [key.id, key.name, key.ended_at, body]
+                        )
+                        for attempt in msgspec.json.decode(body, type=JobRecord).attempts if key.imported_from else ():
+                            source = [key.id, key.name, key.imported_from, attempt.token]
+                            self._db.execute("REPLACE INTO imports VALUES (?, ?, ?, ?)", source)
                     else:
                         found = _unpack_submission(body)
                         row = [found.id, found.count, found.spec.name, found.origin.owner, body]
@@ -116,6 +127,25 @@ class Index:
     def named(self, name: str) -> Iterator[bytes]:
         """The records of every submission of that name, oldest first."""
         return (body for (body,) in self._db.execute("SELECT record FROM jobs WHERE name = ? ORDER BY id", [name]))
+
+    def has_import(self, token: str) -> bool:
+        return self._db.execute("SELECT 1 FROM imports WHERE token = ?", [token]).fetchone() is not None
+
+    def import_sources(self, name: str) -> dict[str, int]:
+        """The latest job of each file that was imported under the name."""
+        return dict(self._db.execute("SELECT source, id FROM imports WHERE name = ? ORDER BY id", [name]))
+
+    def submission_ids(self, name: str) -> list[int]:
+        return [number for (number,) in self._db.execute("SELECT id FROM submissions WHERE name = ?", [name])]
+
+    def ids_named(self, name: str, first: int, limit: int) -> list[int]:
+        query = "SELECT id FROM jobs WHERE name = ? AND id >= ? ORDER BY id LIMIT ?"
+        return [job for (job,) in self._db.execute(query, [name, first, limit])]
+
+    def first_ended_since(self, since: str) -> int | None:
+        query = "SELECT min(id) FROM jobs INDEXED BY jobs_by_end WHERE ended_at >= ?"
+        job: int | None = self._db.execute(query, [since]).fetchone()[0]
+        return job
 
     def latest_ids(self, limit: int) -> list[int]:
         return [job for (job,) in self._db.execute("SELECT id FROM jobs ORDER BY id DESC LIMIT ?", [limit])]

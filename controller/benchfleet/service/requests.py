@@ -17,6 +17,7 @@ from benchfleet.scheduler.expansion import jobs_of
 from benchfleet.scheduler.facts import Submitted
 from benchfleet.scheduler.views import node_view
 from benchfleet.service.history import History
+from benchfleet.service.importing import Imports, is_import
 from benchfleet.service.journal import Journal
 from benchfleet_proto import __version__, api
 from benchfleet_proto.errors import InputError
@@ -45,22 +46,33 @@ def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> N
 
 class Requests:
     def __init__(
-        self, core: Core, history: History, book: RuleBook, journal: Journal, dropped: Callable[[], int]
+        self,
+        core: Core,
+        history: History,
+        imports: Imports,
+        book: RuleBook,
+        journal: Journal,
+        dropped: Callable[[], int],
     ) -> None:
         self._core = core
         self._state = core.state
         self._history = history
+        self._imports = imports
         self._book = book
         self._journal = journal
         self._dropped = dropped
 
-    def answer(self, request: api.AnyRequest) -> object:
+    def answer(self, request: api.QuickRequest) -> object:
         """Raises `InputError` before it changes anything."""
         match request:
             case api.Submit():
-                return self._repeated(request.key) or self._submit(request)
+                return self.repeated(request.key) or self.accept(self.draft(request), request.dry_run)
+            case api.KnownImports():
+                return self._imports.known(request.tokens)
+            case api.Import():
+                return self._imports.add(request)
             case api.Retry():
-                return self._repeated(request.key) or self._retry(request)
+                return self.repeated(request.key) or self._retry(request)
             case api.Resolve():
                 return self._history.resolve(request.selectors, request.owner, request.own_names_only)
             case api.ListJobs():
@@ -80,15 +92,20 @@ class Requests:
             case _:
                 assert_never(request)
 
-    def _repeated(self, key: str) -> api.Receipt | None:
+    def repeated(self, key: str) -> api.Receipt | None:
         submitted = self._history.submission_of(self._state.keys[key]) if key in self._state.keys else None
         return self._receipt(submitted) if submitted else None
 
-    def _submit(self, request: api.Submit) -> api.Receipt:
+    def draft(self, request: api.Submit) -> Submitted:
         check_spec(request.spec, self._book)
-        submitted = submissions.draft(self._core.context, request.key, request.spec, request.origin)
-        if request.dry_run:
-            return replace(self._receipt(submitted), pins=submitted.pins)
+        if request.spec.files and not request.spec.shipped:
+            raise InputError("the job's files were not uploaded; submit it with benchfleet's own client")
+        return submissions.draft(self._core.context, request.key, request.spec, request.origin)
+
+    def accept(self, submitted: Submitted, dry_run: bool) -> api.Receipt:
+        if dry_run:
+            # Both lists of ranges need not fit in one message.
+            return replace(self._receipt(submitted), pins=submitted.pins, skipped=submitted.skipped, reused=[])
         self._core.submit(submitted)
         return self._receipt(submitted)
 
@@ -96,6 +113,11 @@ class Requests:
         if request.job in self._state.jobs:
             raise InputError(f"job {request.job} has not ended; wait for it, or cancel it first")
         old = self._history.submission_of(request.job)
+        if old and is_import(old):
+            raise InputError(
+                f"job {request.job} was imported from a log, so its command is not known; "
+                f"`benchfleet run FILE --name {old.spec.name} --resume` runs the cells that lack a result"
+            )
         position = next(islice(jobs_of(old), request.job - old.id, None), None) if old else None
         if old is None or position is None:
             raise InputError(f"job {request.job} has no stored command to run again; submit it anew")
@@ -112,12 +134,14 @@ class Requests:
         return self._receipt(submitted)
 
     def _receipt(self, submitted: Submitted) -> api.Receipt:
-        warnings = submissions.warnings(self._state, submitted)
+        warnings = submissions.warnings(self._state, submitted) if submitted.count else []
         return api.Receipt(submission=submitted.id, count=submitted.count, reused=submitted.reused, warnings=warnings)
 
     def _list_jobs(self, request: api.ListJobs) -> _RawPage:
         if request.ranges is not None:
             wanted = request.ranges
+        elif request.name or request.since:
+            wanted = self._history.search(request.name, request.since, request.after)
         else:
             wanted = self._history.latest(request.recent) if request.recent else [(1, self._state.next_id - 1)]
         page, size = _RawPage([], more=False), 0

@@ -17,7 +17,9 @@ from benchfleet.scheduler.context import Effects
 from benchfleet.scheduler.core import Core
 from benchfleet.scheduler.snapshot import snapshot
 from benchfleet.service import validation
+from benchfleet.service.file_store import ensure_file_streams
 from benchfleet.service.history import History
+from benchfleet.service.importing import Imports
 from benchfleet.service.index import Index
 from benchfleet.service.lease import Lease
 from benchfleet.service.log_intake import LogIntake, LogWatches
@@ -25,11 +27,12 @@ from benchfleet.service.recovery import Recovered
 from benchfleet.service.requests import Requests, check_spec
 from benchfleet.service.retention import Retention
 from benchfleet.service.settings import Settings
+from benchfleet.service.slow_requests import SlowRequests
 from benchfleet.tasks import run_until_one_ends
 from benchfleet_proto import api, subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import Assign, Exit, Heartbeat, Order, Orders, Probe, Report, Welcome
+from benchfleet_proto.messages import Assign, Exit, GlobResult, Heartbeat, Order, Orders, Probe, Report, Welcome
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import KIB
 
@@ -58,7 +61,9 @@ class Term:
         self._watches = LogWatches(book)
         self._core = Core(recovered.state, self._watches.judge, self._journal.cluster, settings.node_timeout, Random())
         self._history = History(recovered.state, index)
-        self._requests = Requests(self._core, self._history, book, self._journal, lambda: self._dropped)
+        imports = Imports(self._core, index)
+        self._requests = Requests(self._core, self._history, imports, book, self._journal, lambda: self._dropped)
+        self._slow = SlowRequests(connection.nats, self._core, index, self._requests, self._touch, self._reply)
         self._intake = LogIntake(connection.nats, self._core, self._watches, self._touch, self._drop)
         self._replies: list[tuple[str, bytes]] = []
         self._dropped = 0
@@ -71,6 +76,7 @@ class Term:
     async def run(self) -> None:
         nats = self._connection.nats
         logs = await jetstream.stream_info(nats, subjects.LOGS_STREAM)
+        await ensure_file_streams(nats, logs.config["num_replicas"])
         retention = Retention(nats, logs.config["max_bytes"], self._core.state.attempts, self._watches)
         self._connection.on_reconnect = lambda: self._fail(ConnectionError("the broker was away"))
         self._touch()
@@ -78,6 +84,7 @@ class Term:
         self._core.liveness.listen_afresh()
         await nats.subscribe(f"{subjects.BEATS}.*", cb=self._guarded(self._hear_beat))
         await nats.subscribe(f"{subjects.REPORTS}.*", cb=self._guarded(self._hear_report))
+        await nats.subscribe(f"{subjects.FETCHES}.*", cb=self._slow.files.serve)
         await nats.subscribe(subjects.REQUESTS, cb=self._guarded(self._hear_request))
         log.info("active", cluster=self._journal.cluster, epoch=self._journal.epoch, jobs=len(self._core.state.jobs))
         try:
@@ -88,6 +95,7 @@ class Term:
                 self._recovered.results.run(self._announce_results),
                 self._recovered.specs.run(lambda stored: None),
                 retention.run(lambda: self._intake.bytes_read),
+                self._slow.run(),
                 self._until_failure(),
             )
         finally:
@@ -143,6 +151,9 @@ class Term:
         node, report = subjects.sender(message.subject), _decode_report(message.data)
         self._core.hear_report(node, report.session, report.sequence)
         for item in report.items:
+            if isinstance(item, GlobResult):
+                self._slow.globs.hear(item)
+                continue
             if not isinstance(item, Exit):
                 self._adopt(node, item.assignment)
                 continue
@@ -165,13 +176,21 @@ class Term:
             return
         reply: api.Reply[object]
         try:
-            reply = api.Reply(value=self._requests.answer(_decode_request(message.data)))
+            request = _decode_request(message.data)
+            if isinstance(request, api.ReserveFiles | api.Glob) or (isinstance(request, api.Submit) and request.resume):
+                self._slow.take(message.data, request, message.reply)
+                return
+            reply = api.Reply(value=self._requests.answer(request))
         except InputError as error:
             reply = api.Reply(error=str(error))
         except msgspec.MsgspecError as error:
             self._drop(message.subject, str(error))
             reply = api.Reply(error=f"the controller cannot read this request ({error}); is it an older release?")
-        self._replies.append((message.reply, msgspec.json.encode(reply)))
+        self._reply(message.reply, reply)
+
+    def _reply(self, inbox: str, reply: api.Reply[object]) -> None:
+        self._replies.append((inbox, msgspec.json.encode(reply)))
+        self._wake.set()
 
     def _announce_results(self, records: list[JobRecord]) -> None:
         self._touch()

@@ -19,6 +19,7 @@ EXAMPLES = [
     "benchfleet run -- llama-bench -m model.gguf",
     "benchfleet run --gpus 2 --repeat 3 --timeout 30m -- ./all_reduce_perf -g 2",
     "benchfleet run sweep.toml",
+    "benchfleet run sweep.toml --resume --rerun backend=nightly",
 ]
 CANCEL_SECONDS = 30.0
 
@@ -38,7 +39,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
     with interrupts.catching_signals() as signals:
         receipt = await submitting.submit(client, args)
         say(submitting.queued_text(receipt))
-        what = f"job {receipt.submission}" if receipt.count == 1 else f"@{receipt.submission}"
+        what = f"job {receipt.submission}" if receipt.count == 1 and not receipt.reused else f"@{receipt.submission}"
         following = asyncio.ensure_future(_follow(client, receipt, args.json))
         try:
             while (number := await _signal_or_end(signals, following)) is not None:

@@ -9,7 +9,7 @@ from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_cl
 from benchfleet.cli.output import format_table, print_json, printable
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import param_text
-from benchfleet_proto.units import format_duration
+from benchfleet_proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
@@ -41,6 +41,8 @@ def _lines(record: JobRecord) -> Iterator[str]:
     yield f"job {record.id}  {record.name}  {record.state}" + (f": {record.reason.text}" if record.reason else "")
     retry = f", as a retry of job {record.retry_of}" if record.retry_of else ""
     yield f"submitted:  by {record.owner} at {record.submitted_at} in @{record.submission}{retry}"
+    if record.imported_from:
+        yield f"imported:   from {record.imported_from}"
     if record.command:
         yield f"command:    {job_text.command_text(record.command)}"
     if record.params:
@@ -58,6 +60,9 @@ def _lines(record: JobRecord) -> Iterator[str]:
                 for step in attempt.steps
             ]
             yield from _indented(["RANK", "STEP", "STATE", "EXIT", "TIME"], rows)
+        if attempt.artifacts:
+            rows = [[file.rank if gang else None, file.path, format_size(file.size)] for file in attempt.artifacts]
+            yield from _indented(["RANK", "ARTIFACT", "SIZE"], rows)
     if record.metrics:
         yield "metrics" + (" (partial: the attempt did not succeed)" if record.metrics[0].partial else "")
         rows = [

@@ -1,0 +1,100 @@
+"""Shipped files: fetched once into a cache by their content, and copied from there for each attempt."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from benchfleet_agent.attempt import Attempt
+from benchfleet_agent.keeper.protocol import User
+from benchfleet_agent.link import Link
+from benchfleet_proto import subjects
+from benchfleet_proto.messages import FileChunk, FileRequest
+from benchfleet_proto.spec import ShippedFile
+from benchfleet_proto.transfer import chunk_count, is_digest, is_plain_path
+from benchfleet_proto.units import GIB
+
+CACHE_BYTES = 2 * GIB
+CACHE_FILES = 20_000
+
+
+class FileMissing(Exception):
+    """The cluster cannot give this node a file."""
+
+
+class FileCache:
+    def __init__(self, state_dir: str, node: str, link: Link) -> None:
+        self._folder = Path(state_dir, "files")
+        self._node = node
+        self._link = link
+        self._turn = asyncio.Lock()
+        """One attempt at a time: the second finds what the first fetched, and nothing in use is evicted."""
+
+    async def place(self, attempt: Attempt, target: str, user: User | None) -> None:
+        """Make `target` with the attempt's files in it, unless it ends first. Raises `FileMissing` or `OSError`."""
+        files = attempt.record.assignment.spec.shipped
+        if odd := [file for file in files if not (is_plain_path(file.path) and is_digest(file.sha256))]:
+            raise FileMissing(f"the shipped file {odd[0].path!r} does not lie inside the job's folder")
+        async with self._turn:
+            for file in await asyncio.to_thread(self._lacking, files):
+                await self._fetch(file, attempt)
+            if not attempt.ended:
+                await asyncio.to_thread(self._copy, files, Path(target), user)
+
+    def _lacking(self, files: list[ShippedFile]) -> list[ShippedFile]:
+        """Also makes room for them."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        lacking = {}
+        for file in files:
+            cached = self._folder / file.sha256
+            if cached.exists() and cached.stat().st_size == file.size:
+                cached.touch()
+            else:
+                lacking[file.sha256] = file
+        if lacking:
+            wanted = {file.sha256: file.size for file in files}
+            others = [(path.stat(), path) for path in self._folder.iterdir() if path.name not in wanted]
+            size, count = sum(wanted.values()), len(wanted)
+            for status, path in sorted(others, key=lambda other: -other[0].st_mtime):
+                size, count = size + status.st_size, count + 1
+                if size > CACHE_BYTES or count > CACHE_FILES:
+                    path.unlink()
+        return list(lacking.values())
+
+    async def _fetch(self, file: ShippedFile, attempt: Attempt) -> None:
+        draft, digest = self._folder / "draft", hashlib.sha256()
+        gone = FileMissing(f"the cluster no longer has the shipped file {file.path!r}; submit the job again")
+        with draft.open("wb") as output:
+            for index in range(chunk_count(file.size)):
+                if attempt.ended:
+                    return
+                request = msgspec.msgpack.encode(FileRequest(sha256=file.sha256, index=index))
+                reply = await self._link.ask(subjects.fetches(self._node), request)
+                try:
+                    data = msgspec.msgpack.decode(reply, type=FileChunk).data
+                except msgspec.DecodeError as error:
+                    raise gone from error
+                if data is None:
+                    raise gone
+                digest.update(data)
+                await asyncio.to_thread(output.write, data)
+            output.flush()
+            await asyncio.to_thread(os.fsync, output.fileno())
+        if digest.hexdigest() != file.sha256:
+            raise FileMissing(f"the cluster's copy of the shipped file {file.path!r} is damaged")
+        draft.replace(self._folder / file.sha256)
+
+    def _copy(self, files: list[ShippedFile], target: Path, user: User | None) -> None:
+        """The top folder stays ours until the keeper starts the attempt, so nobody can put a link in the way."""
+        target.mkdir(mode=0o700)
+        for file in files:
+            path = target / file.path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._folder / file.sha256, path)
+            path.chmod(0o755 if file.executable else 0o644)
+        if user:
+            for path in target.rglob("*"):
+                os.chown(path, user["uid"], user["gid"])

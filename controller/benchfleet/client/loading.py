@@ -1,0 +1,36 @@
+"""Reading a job whose globs may have to be expanded on a node."""
+
+import glob
+import os
+from collections.abc import Awaitable, Callable
+
+from benchfleet.jobfile import JobSource, job_folder, load_job
+from benchfleet_proto import api
+from benchfleet_proto.spec import JobSpec
+
+
+class _Unexpanded(Exception):
+    def __init__(self, request: api.Glob) -> None:
+        self.request = request
+
+
+async def load_with_globs(
+    source: JobSource, options: dict[str, object], expand: Callable[[api.Glob], Awaitable[list[str]]]
+) -> JobSpec:
+    """The reader cannot wait, so it starts over after each answer. A job with no such glob is read once."""
+    answers: dict[api.Glob, list[str]] = {}
+
+    def answered(pattern: str, node: str | None) -> list[str]:
+        if not pattern.startswith("~"):
+            pattern = os.path.join(glob.escape(str(job_folder(source))), pattern)
+        request = api.Glob(node=node or "*", pattern=pattern)
+        if request not in answers:
+            raise _Unexpanded(request)
+        return answers[request]
+
+    while True:
+        try:
+            return load_job(source, options, glob=answered)
+        except _Unexpanded as lacking:
+            request = lacking.request
+        answers[request] = await expand(request)

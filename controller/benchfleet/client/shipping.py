@@ -1,0 +1,103 @@
+"""Finding a job's `files`, and uploading those that the cluster lacks."""
+
+import asyncio
+import glob
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.client import storing
+from benchfleet.client.channel import LARGE_REQUEST_SECONDS, Channel
+from benchfleet_proto import api, subjects, transfer
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.matrix import cells
+from benchfleet_proto.spec import JobSpec, ShippedFile, param_text
+from benchfleet_proto.substitution import substitute
+from benchfleet_proto.transfer import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES
+from benchfleet_proto.units import format_size
+
+MAX_ROUNDS = 3
+
+
+def list_files(spec: JobSpec, folder: Path) -> list[ShippedFile]:
+    """Sorted by path. The limits are checked before anything is read."""
+    sizes: dict[str, int] = {}
+    total = 0
+    try:
+        for pattern in _patterns(spec):
+            matched = False
+            for path in transfer.matching_paths(str(folder), pattern):
+                # Python's caches change with every local run, which would change the job's definition.
+                if "__pycache__" in path.split("/"):
+                    continue
+                matched = True
+                if path not in sizes:
+                    sizes[path] = _size(folder, path)
+                    total += sizes[path]
+                if len(sizes) > MAX_SHIPPED_FILES or total > MAX_SHIPPED_BYTES:
+                    limit = f"{MAX_SHIPPED_FILES:,} files and {format_size(MAX_SHIPPED_BYTES)}"
+                    raise InputError(f"files: {path!r} passes the limit of {limit}; keep large data on the nodes")
+            if not matched:
+                raise InputError(f"files: {pattern!r} matches no file in {folder}")
+        return [_describe(folder, path) for path in sorted(sizes)]
+    except OSError as error:
+        raise InputError(f"files: cannot read {error.filename}: {error.strerror}") from error
+
+
+async def upload(channel: Channel, files: list[ShippedFile], folder: Path) -> None:
+    """Asking again afterwards also covers a broker that restarted and lost some."""
+    by_digest = {file.sha256: file for file in files}
+    request = api.ReserveFiles(sizes={digest: file.size for digest, file in by_digest.items()})
+    problem = "they do not stay there"
+    for _ in range(MAX_ROUNDS):
+        missing = await channel.call(request, list[str], LARGE_REQUEST_SECONDS)
+        if not missing:
+            return
+        try:
+            for digest in missing:
+                await _upload(channel, by_digest[digest], folder)
+        except JetStreamError as error:
+            problem = str(error)
+        except OSError as error:
+            raise InputError(f"files: cannot read {error.filename}: {error.strerror}") from error
+    raise InputError(f"files: the broker does not store them ({problem}); check its disk")
+
+
+async def _upload(channel: Channel, file: ShippedFile, folder: Path) -> None:
+    digest, count = hashlib.sha256(), transfer.chunk_count(file.size)
+    with (folder / file.path).open("rb") as source:
+        for index in range(count):
+            data = await asyncio.to_thread(source.read, transfer.CHUNK_BYTES)
+            digest.update(data)
+            # Without its last chunk a file counts as missing, so wrong bytes never pass under this name.
+            if index == count - 1 and digest.hexdigest() != file.sha256:
+                raise InputError(f"files: {file.path!r} changed while it was sent; submit the job again")
+            await storing.put(channel, subjects.file(file.sha256, index), data)
+
+
+def _patterns(spec: JobSpec) -> Iterator[str]:
+    """With `${key}`, the files of every cell are shipped."""
+    for written in spec.files:
+        every = cells(spec.matrix) if "${" in written else [{}]
+        values = ({key: glob.escape(param_text(value)) for key, value in cell.items()} for cell in every)
+        for pattern in dict.fromkeys(substitute(written, one) for one in values):
+            if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
+                raise InputError(f"files: {pattern!r} must lie inside the job file's folder")
+            yield pattern
+
+
+def _size(folder: Path, path: str) -> int:
+    if not transfer.is_plain_path(path):
+        raise InputError(f"files: the path {path!r} is not UTF-8, or is over {transfer.MAX_PATH_BYTES} bytes")
+    if not transfer.lies_in(str(folder / path), str(folder)):
+        raise InputError(f"files: {path!r} is a link that leads out of {folder}; copy what it points to")
+    if not (folder / path).is_file():
+        raise InputError(f"files: {path!r} is not a regular file; leave it out")
+    return (folder / path).stat().st_size
+
+
+def _describe(folder: Path, path: str) -> ShippedFile:
+    with (folder / path).open("rb") as file:
+        digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+    return ShippedFile(path=path, size=size, sha256=digest, executable=bool((folder / path).stat().st_mode & 0o100))
