@@ -151,6 +151,8 @@ class Pool:
         self._idle: list[_Connection] = []
         self._tls = ssl.create_default_context() if address.tls else None
         self._peer = address.host
+        self.opened = 0
+        self.reuse_after_streams = True
         self._headers = (
             f"Host: {address.authority}\r\nUser-Agent: benchfleet/{__version__}\r\n"
             "Accept: application/json, text/event-stream\r\nAccept-Encoding: identity\r\n"
@@ -184,8 +186,10 @@ class Pool:
 
     async def _perform_on(self, connection: _Connection, exchange: Exchange, timeout: float) -> None:
         await connection.perform(exchange, timeout)
-        if connection.reusable:
+        if connection.reusable and (self.reuse_after_streams or exchange.reader is None):
             self._idle.append(connection)
+        else:
+            connection.transport.abort()
 
     async def _connect(self, timeout: float) -> _Connection:
         name = self._address.host if self._tls else None
@@ -197,6 +201,7 @@ class Pool:
         except OSError as error:
             ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
             raise RequestError("client_limit" if ours else "connect", _reason(error, timeout)) from None
+        self.opened += 1
         # localhost is often tried as ::1 first. Any other name is looked up each time, as it may balance the load.
         if self._peer == "localhost" and (peer := connection.transport.get_extra_info("peername")):
             self._peer = peer[0]

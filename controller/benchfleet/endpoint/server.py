@@ -1,5 +1,6 @@
 """Speaking the OpenAI API to one server."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -57,6 +58,13 @@ class Server:
             return (await self.ask(f"{self._plan.address.base}/models")).status != 502
         except RequestError as error:
             return error.kind == "client_limit"
+
+    async def learn_connection_habit(self) -> None:
+        """Call this right after a completion. llama-server promises to keep a stream's connection, then closes it."""
+        opened = self.pool.opened
+        with contextlib.suppress(RequestError):
+            await self.ask(f"{self._plan.address.base}/models")
+        self.pool.reuse_after_streams = self.pool.opened == opened
 
     async def probe(self, prompt: str) -> Request:
         """Ask for one token, and learn which fields the server refuses. Raises where no request could succeed."""

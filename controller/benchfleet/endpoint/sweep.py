@@ -45,6 +45,7 @@ class Sweep:
         if not plan.model and server.model != DEFAULT_MODEL:
             note(f"using the model {server.model}, the only one that the server offers")
         probe = await server.probe(Prompts(Vocabulary(), f"probe {plan.seed}").make(SHORT_PROBE_WORDS))
+        await server.learn_connection_habit()
         if server.dropped_fields:
             note(f"the server refused the request until these were left out: {', '.join(server.dropped_fields)}")
         sizing = await find_sizing(plan, server, note)
