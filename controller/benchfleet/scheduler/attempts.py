@@ -86,7 +86,7 @@ def lose_ranks_on(context: Context, judge: Judge, node: Node, detail: str) -> No
 
 
 def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
-    job, nodes = attempt.job, context.state.fleet.nodes
+    job, nodes, shares = attempt.job, context.state.fleet.nodes, attempt.record.nodes
     diagnosis = verdict.diagnosis
     cancelled = job.cancelled_by is not None and (diagnosis is not None or _was_stopped(attempt))
     if diagnosis and not cancelled and _await_health_checks(context, attempt):
@@ -115,7 +115,7 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         diagnosis=diagnosis,
         workdir=attempt.exits[0].workdir,
         steps=[replace(step, rank=rank) for rank, report in exits for step in report.steps],
-        telemetry=[gpu for _, report in exits for gpu in report.telemetry],
+        telemetry=[replace(gpu, node=shares[rank].node) for rank, report in exits for gpu in report.telemetry],
         disturbances=disturbances,
         artifacts=[replace(file, rank=rank) for rank, report in exits for file in report.artifacts],
         metrics=[] if backoff is None else metrics,
