@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchfleet import ranges
-from benchfleet.cli.job_text import headline, labels_text, own_metrics, params_text, value_text
-from benchfleet.cli.output import format_table, print_json, say
+from benchfleet.cli.job_text import headline, params_text
+from benchfleet.cli.output import print_json, say
 from benchfleet_proto.record import JobRecord
 
-MAX_TABLE_ROWS = 500
+MAX_TABLE_ROWS = 200
 MAX_RANGES_SHOWN = 8
 
 
@@ -41,14 +41,20 @@ def _report_one(record: JobRecord) -> None:
 
 
 def _print_results(records: Sequence[JobRecord]) -> None:
-    rows = [
-        [record.id, params_text(record.params), metric.name, labels_text(metric), value_text(metric)]
-        for record in records
-        if record.state == "succeeded"
-        for metric in own_metrics(record.metrics) or record.metrics[:1]
-    ]
-    if rows:
-        print(format_table(["JOB", "PARAMETERS", "METRIC", "LABELS", "VALUE"], rows[:MAX_TABLE_ROWS]), flush=True)
+    from benchfleet.analysis import results_view
+    from benchfleet.analysis.cells import group_cells
+
+    cells = group_cells(records)
+    if not any(cell.series for cell in cells):
+        return
+    entries = results_view.entries_of(cells[:MAX_TABLE_ROWS])
+    table = results_view.results_table(entries, results_view.page_width())
+    if len(table.rows) > MAX_TABLE_ROWS or len(cells) > MAX_TABLE_ROWS:
+        del table.rows[MAX_TABLE_ROWS:]
+        submissions = list(dict.fromkeys(f"@{record.submission}" for record in records))[:MAX_RANGES_SHOWN]
+        table.notes.append(f"the first {MAX_TABLE_ROWS} rows; `benchfleet results {' '.join(submissions)}` has all")
+    table.notes += results_view.straggler_lines(cells)
+    print(table.text(), flush=True)
 
 
 def _report_failures(records: Sequence[JobRecord]) -> None:

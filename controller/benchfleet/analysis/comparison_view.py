@@ -1,0 +1,149 @@
+"""A comparison in words and tables."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from benchfleet.analysis import dimensions
+from benchfleet.analysis.dimensions import HARDWARE, NAME, Dimension, Tags
+from benchfleet.analysis.findings import Comparison, Finding, Verdict
+from benchfleet.analysis.intervals import MIN_RUNS
+from benchfleet.analysis.tables import Table, clipped, markdown_text, metric_title, quantity
+from benchfleet.cli.output import printable
+from benchfleet_proto.spec import param_text
+
+MAX_ROWS = 200
+"""That many still fit in a comment on a pull request."""
+MAX_DIFFERENCES = 20
+CSV_FIELDS = ("hardware", "metric", "step", "unit", "better", "base", "new", "base_n", "new_n", "change", "low", "high")
+_QUIET: tuple[Verdict, ...] = ("no_change", "within_threshold", "untested")
+_URGENCY = {verdict: rank for rank, verdict in enumerate(get_args(Verdict))}
+
+
+def shown_findings(comparison: Comparison) -> list[Finding]:
+    """What matters most comes first. Wall time and memory that do not gate are shown only if they changed."""
+    shown = [found for found in comparison.findings if found.gates or found.verdict not in _QUIET]
+    return sorted(shown, key=lambda found: (not found.gates and found.verdict == "regression", _URGENCY[found.verdict]))
+
+
+def findings_table(comparison: Comparison, limit: int = MAX_ROWS) -> Table:
+    findings = shown_findings(comparison)
+    if not findings:
+        return Table([], [])
+    tags = list(map(_tags, findings))
+    measured = [row for row, found in zip(tags, findings, strict=True) if found.metric and found.gates] or tags
+    shared = dimensions.constants(tags) | {
+        at: value for at, value in dimensions.constants(measured).items() if at.kind == "label"
+    }
+    shown = [at for at in dimensions.columns(tags) if at not in shared]
+    short = {at: dimensions.short_texts({row.get(at, "") for row in tags}) for at in shown}
+    everywhere = Counter[str]()
+    for difference in comparison.differences:
+        everywhere[difference.what] += difference.cells
+    rows = []
+    for row, found in zip(tags[:limit], findings, strict=False):
+        local = [what for what in found.differs if everywhere[what] < comparison.cells]
+        remarks = [found.detail, f"differs in {', '.join(local)}" * bool(local)]
+        keys = [clipped(short[at][row.get(at, "")]) for at in shown]
+        rows.append([*keys, *_numbers(found), _verdict_text(found), "; ".join(filter(None, remarks))])
+    header = [at.key.upper() if at.kind == "job" else at.key for at in shown]
+    header += ["METRIC", "BASE", "NEW", "N", "CHANGE", "95% INTERVAL", "VERDICT", "NOTES"]
+    rest = len(findings) - len(rows)
+    shared.pop(NAME, None)
+    return Table(header, rows, dimensions.tags_text(shared), [f"{rest} more rows; --json has them all"] * bool(rest))
+
+
+def difference_lines(comparison: Comparison) -> list[str]:
+    lines = [
+        f"{difference.what}: {clipped(difference.base)} → {clipped(difference.new)}"
+        + f" (in {difference.cells} of {comparison.cells} cells)" * (difference.cells < comparison.cells)
+        for difference in comparison.differences
+    ]
+    rest = len(lines) - MAX_DIFFERENCES
+    return lines[:MAX_DIFFERENCES] + [f"and {rest} more"] * (rest > 0)
+
+
+def headline(comparison: Comparison) -> str:
+    counts = Counter(found.verdict for found in shown_findings(comparison) if found.gates or found.metric is None)
+    plural = {"regression", "improvement"}
+    parts = [f"{n} {verdict.replace('_', ' ')}{'s' * (n > 1 and verdict in plural)}" for verdict, n in counts.items()]
+    details = comparison.doubts if comparison.outcome == "inconclusive" else parts
+    return f"{comparison.outcome}: {', '.join(details)}"
+
+
+def remarks(comparison: Comparison) -> Iterator[str]:
+    yield from comparison.notes
+    gating = [found for found in comparison.findings if found.gates]
+    if any(found.verdict == "untested" and found.change is not None for found in gating):
+        yield f"a test needs {MIN_RUNS} launches on each side: run with --repeat {MIN_RUNS} or more"
+    if not comparison.cells and {"missing", "unmatched"} <= {found.verdict for found in gating}:
+        yield "no cell has the same parameters on both sides; --ignore KEY leaves one out of the matching"
+    if comparison.tests:
+        together = f"the {comparison.tests} intervals hold together" if comparison.tests > 1 else "the interval holds"
+        yield f"{together} with 95% confidence; the threshold is {comparison.threshold * 100:g}%"
+    hidden = [_worst_case(found) for found in gating if found.verdict == "no_change"]
+    if (worst := max(hidden, default=0)) > comparison.threshold:
+        count = sum(case > comparison.threshold for case in hidden)
+        size = f"up to {worst:.1%}" if worst < 10 else "any size"
+        yield f"in {count} with no change, noise could hide a regression of {size}; more repeats would narrow that"
+
+
+def comparison_text(comparison: Comparison, title: str) -> str:
+    differences = [f"  {printable(line)}" for line in difference_lines(comparison)]
+    blocks = [
+        "\n".join(filter(None, [printable(title), findings_table(comparison).text()])),
+        "\n".join(["what else differs:", *differences]) if differences else "",
+        "\n".join([*remarks(comparison), headline(comparison)]),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def comparison_markdown(comparison: Comparison, title: str) -> str:
+    differences = [f"- {markdown_text(line)}" for line in difference_lines(comparison)]
+    blocks = [
+        f"### {markdown_text(title)}",
+        f"**{headline(comparison)}**",
+        findings_table(comparison).markdown(),
+        "\n".join(["What else differs:", "", *differences]) if differences else "",
+        " ".join(f"{line[0].upper()}{line[1:]}." for line in remarks(comparison)),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def comparison_csv(comparison: Comparison) -> Iterator[list[object]]:
+    tags = list(map(_tags, comparison.findings))
+    keys = [at for at in dimensions.keys_of(tags) if at.kind != "job"]
+    fields = [*CSV_FIELDS, "verdict", "gates", "detail"]
+    taken = Counter(["name", "differs", *fields, *(at.key for at in keys)])
+    yield ["name", *(at.key if taken[at.key] == 1 else f"{at.kind}.{at.key}" for at in keys), *fields, "differs"]
+    for row, found in zip(tags, comparison.findings, strict=True):
+        yield [found.name, *map(row.get, keys), *(getattr(found, name) for name in fields), ", ".join(found.differs)]
+
+
+def _tags(found: Finding) -> Tags:
+    tags = {NAME: found.name} | {Dimension("param", key): param_text(value) for key, value in found.params.items()}
+    return tags | {Dimension("label", key): value for key, value in found.labels.items()} | {HARDWARE: found.hardware}
+
+
+def _numbers(found: Finding) -> list[str]:
+    title = metric_title(found.metric, found.step, found.unit) if found.metric else ""
+    if found.change is None:
+        return [title, "", "", "", "", ""]
+    interval = "" if found.low is None or found.high is None else f"{_percent(found.low)} to {_percent(found.high)}"
+    sides = [quantity(found.base, found.unit), quantity(found.new, found.unit), f"{found.base_n}, {found.new_n}"]
+    return [title, *sides, _percent(found.change), interval]
+
+
+def _percent(share: float) -> str:
+    return f"{share:+.1%}" if abs(share) < 1000 else f"{math.copysign(math.inf, share):+}"
+
+
+def _verdict_text(found: Finding) -> str:
+    if not found.gates and found.metric:
+        return {"regression": "worse", "improvement": "better"}.get(found.verdict, found.verdict) + " (does not gate)"
+    return found.verdict.replace("_", " ")
+
+
+def _worst_case(found: Finding) -> float:
+    return {"higher": -(found.low or 0), "lower": found.high or 0, None: 0}[found.better]

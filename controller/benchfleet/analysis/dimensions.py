@@ -1,0 +1,118 @@
+"""What tells rows apart: parameters, labels and facts about the jobs. Tables and charts show only those that do."""
+
+import difflib
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Literal, NamedTuple, TypeVar
+
+from benchfleet.analysis.cells import Cell, Series
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.spec import param_text
+
+MAX_NAMES_LISTED = 12
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Dimension(NamedTuple):
+    kind: Literal["param", "label", "job"]
+    key: str
+
+
+Tags = dict[Dimension, str]
+NAME, SUBMISSION, HARDWARE = Dimension("job", "name"), Dimension("job", "submission"), Dimension("job", "hardware")
+
+
+def tags_of(cell: Cell, series: Series | None) -> Tags:
+    tags = {NAME: cell.name, SUBMISSION: "" if cell.submission is None else f"@{cell.submission}"}
+    tags |= {Dimension("param", key): param_text(value) for key, value in cell.params.items()}
+    tags |= {Dimension("label", key): value for key, value in (series.key.labels if series else ())}
+    return tags | {HARDWARE: str(cell.hardware)}
+
+
+def keys_of(rows: Iterable[Mapping[K, object]]) -> list[K]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def is_field(key: str, keys: Iterable[str]) -> bool:
+    """A table in a matrix sets `backend`, and fields such as `backend_box` that usually follow from it."""
+    return any(key.startswith(f"{other}_") for other in keys)
+
+
+def distinguishing(rows: Sequence[Mapping[K, str]], keys: Iterable[K]) -> list[K]:
+    """Those of `keys` that do not follow from the ones before them."""
+    kept, groups, count = [], [0] * len(rows), 1
+    for key in keys:
+        numbers: dict[tuple[int, str | None], int] = {}
+        groups = [numbers.setdefault((at, row.get(key)), len(numbers)) for at, row in zip(groups, rows, strict=True)]
+        if len(numbers) > count:
+            kept.append(key)
+            count = len(numbers)
+    return kept
+
+
+def axes(rows: Sequence[Tags], first: Dimension | None = None) -> list[Dimension]:
+    """The fewest dimensions that tell the rows apart, the sweep's own axes by preference."""
+    every = keys_of(rows)
+    params = [dimension.key for dimension in every if dimension.kind == "param"]
+
+    def rank(dimension: Dimension) -> int:
+        if dimension.kind == "param":
+            return 1 + is_field(dimension.key, params)
+        return 3 if dimension.kind == "label" else 4
+
+    return distinguishing(rows, sorted(every, key=lambda dimension: 0 if dimension == first else rank(dimension)))
+
+
+def columns(rows: Sequence[Tags]) -> list[Dimension]:
+    """`axes`, and whatever else varies that a reader would miss, in the order of a table."""
+    needed, every = axes(rows), keys_of(rows)
+    params = [dimension.key for dimension in every if dimension.kind == "param"]
+
+    def is_shown(dimension: Dimension) -> bool:
+        plain = dimension.kind == "job" or (dimension.kind == "param" and not is_field(dimension.key, params))
+        return dimension in needed or (plain and bool(distinguishing(rows, [dimension])))
+
+    order = {NAME: 0, SUBMISSION: 0, HARDWARE: 3}
+    return sorted(filter(is_shown, every), key=lambda at: order.get(at, 1 if at.kind == "param" else 2))
+
+
+def constants(rows: Sequence[Tags]) -> Tags:
+    """What all the rows share, but for a table's fields."""
+    shared = {key: value for key, value in rows[0].items() if value and all(row.get(key) == value for row in rows)}
+    params = [dimension.key for dimension in shared if dimension.kind == "param"]
+    return {at: value for at, value in shared.items() if not (at.kind == "param" and is_field(at.key, params))}
+
+
+def short_texts(values: Iterable[str]) -> dict[str, str]:
+    """Paths as their file names, where those still differ."""
+    short = {
+        value: PurePosixPath(value).name if value.startswith(("/", "~/")) and " " not in value else value
+        for value in values
+    }
+    return short if len(set(short.values()) - {""}) == len(short.keys() - {""}) else {value: value for value in short}
+
+
+def tags_text(tags: Tags) -> str:
+    return "  ".join(
+        value if at.kind == "job" else f"{at.key}={short_texts([value])[value]}"
+        for at, value in tags.items()
+        if value and (at, value) != (HARDWARE, "no GPU")
+    )
+
+
+def find_dimension(key: str, rows: Sequence[Tags]) -> Dimension:
+    every = sorted(keys_of(rows), key=lambda dimension: ("param", "label", "job").index(dimension.kind))
+    for fold in (str, str.casefold):
+        for dimension in every:
+            if fold(dimension.key) == fold(key.strip()):
+                return dimension
+    raise no_such("parameter or label", key, [dimension.key for dimension in every])
+
+
+def no_such(what: str, given: str, known: Iterable[str]) -> InputError:
+    names = list(dict.fromkeys(known))
+    if nearest := difflib.get_close_matches(given, names, n=1):
+        return InputError(f"these jobs have no {what} {given!r}; did you mean {nearest[0]!r}?")
+    listed = ", ".join(names[:MAX_NAMES_LISTED]) + ", ..." * (len(names) > MAX_NAMES_LISTED)
+    return InputError(f"these jobs have no {what} {given!r}; they have {listed or 'none'}")

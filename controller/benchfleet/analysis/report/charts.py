@@ -1,0 +1,173 @@
+"""Choosing charts for a sweep: lines along each numeric axis, and bars where it has none."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from benchfleet.analysis import dimensions
+from benchfleet.analysis.cells import Series
+from benchfleet.analysis.dimensions import Dimension, Tags
+from benchfleet.analysis.report.plot import LARGEST, Line, Plot, Point, line_plot
+from benchfleet.analysis.results_view import Entry
+from benchfleet.analysis.tables import clipped, metric_title, quantity
+
+MAX_METRICS = 24
+MAX_CHARTS_OF_A_METRIC = 12
+MAX_BARS = 64
+COLOURS = 8
+IDENTIFIERS = ("gpu", "node", "row", "column", "root", "rank", "device", "seed")
+"""Numbers that name things. A line between them would mean nothing."""
+_NUMBER = re.compile(r"(-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d{1,2})?) ?(?:([kmgt])i?b?|b)?", re.IGNORECASE | re.ASCII)
+
+
+class Sample(NamedTuple):
+    tags: Tags
+    series: Series
+    is_base: bool
+
+    @property
+    def bounds(self) -> tuple[float, float, float]:
+        return self.series.median or 0.0, min(self.series.values), max(self.series.values)
+
+    @property
+    def tip(self) -> str:
+        median, low, high = (quantity(value, self.series.key.unit) for value in self.bounds)
+        return f"{'baseline: ' * self.is_base}{median} ({low} to {high}, n = {len(self.series.values)})"
+
+
+class Bar(NamedTuple):
+    """Positions are percentages of the width."""
+
+    label: str
+    text: str
+    tip: str
+    colour: int
+    is_base: bool
+    start: float
+    end: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    subtitle: str
+    bars: list[Bar]
+
+
+@dataclass
+class Charts:
+    plots: list[Plot]
+    bars: list[Bars]
+    is_cut: bool = False
+    """A bound left something out."""
+
+
+def charts_of(entries: list[Entry], baseline: list[Entry]) -> Charts:
+    metrics: dict[tuple[str, str | None, str], list[Sample]] = {}
+    for side, is_base in ((baseline, True), (entries, False)):
+        for _, series, tags in side:
+            if series and series.values and max(map(abs, series.values)) < LARGEST:
+                key = (series.key.name, series.key.step, series.key.unit)
+                metrics.setdefault(key, []).append(Sample(tags, series, is_base))
+    charts = Charts([], [], is_cut=len(metrics) > MAX_METRICS)
+    for key, samples in islice(metrics.items(), MAX_METRICS):
+        if baseline:
+            samples = _without_names(samples)
+        better = samples[-1].series.better
+        title, hint = metric_title(*key), f"{better} is better" if better else ""
+        axes = dimensions.axes([sample.tags for sample in samples])
+        plots = list(islice(_plots(title, hint, samples, axes), MAX_CHARTS_OF_A_METRIC + 1))
+        charts.plots += plots[:MAX_CHARTS_OF_A_METRIC]
+        if not plots:
+            charts.bars.append(_bars(title, hint, samples, axes))
+        charts.is_cut |= len(plots) > MAX_CHARTS_OF_A_METRIC or (not plots and len(samples) > MAX_BARS)
+    return charts
+
+
+def _without_names(samples: list[Sample]) -> list[Sample]:
+    """The sides are told apart by their style, so what only follows the side is no axis."""
+    sides = [[sample.tags for sample in samples if sample.is_base == is_base] for is_base in (True, False)]
+    gone = [
+        at
+        for at in (dimensions.NAME, dimensions.SUBMISSION, dimensions.HARDWARE)
+        if not any(dimensions.distinguishing(side, [at]) for side in sides)
+    ]
+    return [one._replace(tags={at: text for at, text in one.tags.items() if at not in gone}) for one in samples]
+
+
+def _plots(title: str, hint: str, samples: list[Sample], axes: list[Dimension]) -> Iterator[Plot]:
+    values = {at: list(dict.fromkeys(sample.tags.get(at, "") for sample in samples)) for at in axes}
+    short = {at: dimensions.short_texts(texts) for at, texts in values.items()}
+    numeric = sorted((at for at in axes if _is_numeric(at, values[at])), key=lambda at: -len(values[at]))
+    for x in numeric:
+        others = [at for at in axes if at != x]
+        hue = max((at for at in others if len(values[at]) <= COLOURS), key=lambda at: len(values[at]), default=None)
+        facets: dict[str, dict[tuple[str, bool], list[Point]]] = {}
+        for sample in samples:
+            facet = " ".join(_named(at, short[at][sample.tags.get(at, "")]) for at in others if at != hue)
+            line = facets.setdefault(facet, {}).setdefault(
+                (sample.tags.get(hue or x, "") * bool(hue), sample.is_base), []
+            )
+            line.append(Point(_number(sample.tags[x]) or 0, *sample.bounds, f"{x.key}={sample.tags[x]}: {sample.tip}"))
+        names = {_number(text) or 0: text for text in values[x]}
+        for facet, found in facets.items():
+            lines = [
+                Line(
+                    clipped(_named(hue, short[hue][text]), 60) if hue else "",
+                    values[hue].index(text) if hue else 0,
+                    sorted(points),
+                    is_base,
+                )
+                for (text, is_base), points in found.items()
+            ]
+            yield line_plot(title, " · ".join(filter(None, [clipped(facet), hint])), x.key, lines, names)
+
+
+def _bars(title: str, hint: str, samples: list[Sample], axes: list[Dimension]) -> Bars:
+    short = {at: dimensions.short_texts({sample.tags.get(at, "") for sample in samples}) for at in axes}
+    hue = next((at for at in reversed(axes) if len(short[at]) <= COLOURS and at.key not in IDENTIFIERS), None)
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        texts = [_named(at, short[at][sample.tags[at]]) for at in axes if sample.tags.get(at)]
+        groups.setdefault(" ".join(texts), []).append(sample)
+    rows = [(label, sample) for label, members in groups.items() for sample in members][:MAX_BARS]
+    low = min(0, *(sample.bounds[1] for _, sample in rows))
+    span = max(0, *(sample.bounds[2] for _, sample in rows)) - low or 1
+    hues = list(dict.fromkeys(sample.tags.get(hue, "") for sample in samples)) if hue else []
+    bars = []
+    for label, sample in rows:
+        zero, median, least, most = (round(100 * (value - low) / span, 2) for value in (0, *sample.bounds))
+        bars.append(
+            Bar(
+                label=clipped(label) if sample is groups[label][0] else "",
+                text=quantity(sample.bounds[0], sample.series.key.unit),
+                tip=sample.tip,
+                colour=hues.index(sample.tags.get(hue, "")) if hue else 0,
+                is_base=sample.is_base,
+                start=min(zero, median),
+                end=max(zero, median),
+                low=least,
+                high=most,
+            )
+        )
+    return Bars(title, hint, bars)
+
+
+def _is_numeric(dimension: Dimension, texts: list[str]) -> bool:
+    """Two values are a choice, such as `fa`, and read better as bars or colours."""
+    numbers = {_number(text) for text in texts}
+    is_axis = dimension.kind != "job" and dimension.key not in IDENTIFIERS
+    return is_axis and None not in numbers and len(numbers) == len(texts) > 2
+
+
+def _number(text: str) -> float | None:
+    match = _NUMBER.fullmatch(text.strip())
+    return float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())) if match else None
+
+
+def _named(dimension: Dimension, text: str) -> str:
+    return text if dimension.kind == "job" else f"{dimension.key}={text}"

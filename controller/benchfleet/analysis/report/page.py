@@ -1,0 +1,89 @@
+"""Putting the report together. The template escapes every value, so text from jobs stays text."""
+
+from collections import Counter
+from collections.abc import Iterable
+from importlib.resources import files
+
+from benchfleet.analysis import comparison_view, results_view
+from benchfleet.analysis.cells import group_cells
+from benchfleet.analysis.conditions import conditions_of, listed
+from benchfleet.analysis.findings import Comparison
+from benchfleet.analysis.report import attempts, plot, telemetry
+from benchfleet.analysis.report.charts import charts_of
+from benchfleet.analysis.tables import Table, clipped
+from benchfleet.cli.output import printable
+from benchfleet_proto import __version__
+from benchfleet_proto.record import JobRecord
+
+MAX_TABLE_ROWS = 2000
+TABLE_WIDTH = 200
+
+
+def render_report(
+    records: Iterable[JobRecord],
+    *,
+    title: str,
+    baseline: Iterable[JobRecord] = (),
+    comparison: Comparison | None = None,
+    every_metric: bool = False,
+) -> str:
+    """The charts also show `baseline`. All else but the comparison is about `records`."""
+    import jinja2
+
+    jobs = list(records)
+    cells = group_cells(jobs, pool=comparison is not None)
+    entries = results_view.entries_of(cells, every_metric)
+    base_entries = results_view.entries_of(group_cells(baseline, pool=True), every_metric)
+    causes = attempts.causes_of(jobs)
+    plotted, with_series = telemetry.attempt_plots(jobs)
+    environment = [[key, clipped(listed(values), 600)] for key, values in conditions_of(jobs).items()]
+    hardware = listed({str(cell.hardware) for cell in cells} - {""})
+
+    folder = files(__package__)
+    engine = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
+    )
+    engine.loader = jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8"))
+    return engine.get_template("page.html").render(
+        title=title,
+        version=__version__,
+        frame=plot,
+        hardware=hardware,
+        simulated=any(share.simulated and share.gpus for job in jobs for at in job.attempts for share in at.nodes),
+        states=Counter(job.state for job in jobs),
+        cells=len(cells),
+        hours=sum(attempts.gpu_hours(attempt) for job in jobs for attempt in job.attempts),
+        lost_hours=sum(cause.gpu_hours for cause in causes),
+        comparison=comparison and _comparison(comparison),
+        charts=charts_of(entries, base_entries),
+        stragglers=results_view.straggler_lines(cells),
+        results=_bounded(results_view.results_table(entries, TABLE_WIDTH)) if entries else None,
+        timeline=attempts.timeline_of(jobs),
+        causes=causes,
+        telemetry=_bounded(telemetry.telemetry_table(jobs)),
+        disturbances=_bounded(telemetry.disturbance_table(jobs)),
+        plotted=plotted,
+        with_series=with_series,
+        environment=[["hardware", hardware]] * bool(hardware) + environment,
+    )
+
+
+def _comparison(comparison: Comparison) -> dict[str, object]:
+    return {
+        "outcome": comparison.outcome,
+        "headline": comparison_view.headline(comparison),
+        "table": comparison_view.findings_table(comparison, MAX_TABLE_ROWS).trimmed(),
+        "verdicts": [found.verdict if found.gates else "" for found in comparison_view.shown_findings(comparison)],
+        "differences": comparison_view.difference_lines(comparison),
+        "remarks": list(comparison_view.remarks(comparison)),
+    }
+
+
+def _bounded(table: Table) -> Table:
+    notes = [f"the first {MAX_TABLE_ROWS} of {len(table.rows)} rows"] * (len(table.rows) > MAX_TABLE_ROWS)
+    return Table(table.header, table.rows[:MAX_TABLE_ROWS], table.caption, notes).trimmed()
+
+
+def _as_text(value: object) -> object:
+    """Control and direction characters are spelled out. Markup that a macro made is a subclass, and is left alone."""
+    return printable(value) if type(value) is str else value

@@ -1,0 +1,198 @@
+"""The tables of `results`, which `run` also prints."""
+
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchfleet.analysis import dimensions
+from benchfleet.analysis.cells import Cell, Series, shortfall
+from benchfleet.analysis.conditions import disturbances_of
+from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, Tags
+from benchfleet.analysis.stragglers import Straggler, find_stragglers
+from benchfleet.analysis.tables import Table, clipped, metric_title, quantity
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.spec import param_text
+
+MAX_METRIC_COLUMNS = 12
+MAX_PIVOT_COLUMNS = 256
+MAX_STRAGGLERS_NAMED = 20
+PAGE_WIDTH = 160
+"""For output that is not a terminal."""
+
+
+class Entry(NamedTuple):
+    """One metric of a cell, or a cell that has none."""
+
+    cell: Cell
+    series: Series | None
+    tags: Tags
+
+    @property
+    def title(self) -> str:
+        return metric_title(self.series.key.name, self.series.key.step, self.series.key.unit) if self.series else ""
+
+
+def entries_of(cells: Sequence[Cell], every_metric: bool = False) -> list[Entry]:
+    return [
+        Entry(cell, series, dimensions.tags_of(cell, series))
+        for cell in cells
+        for series in _or_none(list(cell.series.values()) if every_metric else cell.main_series)
+    ]
+
+
+def page_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else PAGE_WIDTH
+
+
+def results_table(entries: list[Entry], width: int, long: bool = False) -> Table:
+    """A row for each cell and a column for each metric if that fits in `width`, or else a row for each metric."""
+    shown = dimensions.columns([entry.tags for entry in entries])
+    titles = list(dict.fromkeys(entry.title for entry in entries if entry.series))
+    if long or len(titles) > MAX_METRIC_COLUMNS:
+        return _long(entries, shown)
+    wide = _wide(entries, shown, titles)
+    # Remarks stand last, so they may wrap.
+    if Table(wide.header[:-1], [row[:-1] for row in wide.rows]).width <= width:
+        return wide
+    return min(wide, _long(entries, shown), key=lambda table: table.width)
+
+
+def pivot_table(entries: list[Entry], key: str, plain: bool = False) -> Table:
+    """A column for each value of `key`. With `plain`, it holds the bare medians, with every digit."""
+    tags = [entry.tags for entry in entries]
+    pivot = dimensions.find_dimension(key, tags)
+    values = list(dict.fromkeys(row.get(pivot, "") for row in tags))
+    if len(values) > MAX_PIVOT_COLUMNS:
+        raise InputError(f"{key} has {len(values)} values, and a pivot takes {MAX_PIVOT_COLUMNS}; use --param")
+    needed = [at for at in dimensions.axes(tags, pivot) if at != pivot]
+    # Hardware that follows from the column is said in its title; otherwise it must have rows of its own.
+    in_title = not dimensions.distinguishing(tags, [pivot, HARDWARE]).count(HARDWARE)
+    varies = bool(dimensions.distinguishing(tags, [HARDWARE]))
+    shown = needed + [HARDWARE] * (HARDWARE not in (*needed, pivot) and (not in_title or (plain and not varies)))
+    keys = _Keys(entries, shown, plain)
+    grid: dict[tuple[str, ...], dict[str, str]] = {}
+    for entry in entries:
+        if series := entry.series:
+            text = ("" if series.median is None else repr(series.median)) if plain else _summary(series)
+            grid.setdefault((*keys.of(entry), entry.title), {})[entry.tags.get(pivot, "")] = text
+    for entry in entries:
+        if not entry.series and not plain:
+            own = keys.of(entry)
+            rows = [row for at, row in grid.items() if all(a in ("", b) for a, b in zip(own, at, strict=False))]
+            for row in rows or [grid.setdefault((*own, ""), {})]:
+                row.setdefault(entry.tags.get(pivot, ""), shortfall(entry.cell.records))
+    short, hardware = dimensions.short_texts(values), {row.get(pivot, ""): row[HARDWARE] for row in tags}
+    marked = in_title and varies and pivot != HARDWARE
+    header = [f"{pivot.key}={short[value]}" + f" on {hardware[value]}" * marked for value in values]
+    body = [[*at, *(row.get(value, "") for value in values)] for at, row in grid.items()]
+    return Table([*keys.header, "METRIC", *header], body, _caption(entries))
+
+
+def csv_rows(entries: list[Entry]) -> Iterator[list[object]]:
+    """Every parameter and label has a column, and numbers have every digit."""
+    fixed = ["gpu_model", "simulated", "metric", "step", "unit", "better", "n", "median", "mean", "stdev", "min", "max"]
+    keys = [at for at in dimensions.keys_of(entry.tags for entry in entries) if at.kind != "job"]
+    keys.sort(key=lambda at: at.kind == "label")
+    taken = Counter(["name", "submission", "failed", *fixed, *(at.key for at in keys)])
+    titles = [at.key if taken[at.key] == 1 else f"{at.kind}.{at.key}" for at in keys]
+    yield ["name", "submission", *titles, *fixed, "failed"]
+    for cell, series, tags in entries:
+        numbers: list[object] = [None, None, None, None, 0, None, None, None, None, None]
+        if series:
+            numbers = [series.key.name, series.key.step, series.key.unit, series.better, len(series.values)]
+            numbers += [series.median, series.mean, series.stdev]
+            numbers += [min(series.values, default=None), max(series.values, default=None)]
+        place = [cell.hardware.model, cell.hardware.simulated]
+        yield [cell.name, cell.submission, *map(tags.get, keys), *place, *numbers, len(cell.in_state("failed"))]
+
+
+def straggler_lines(cells: Sequence[Cell]) -> list[str]:
+    """A line for each place, about its worst metric."""
+    places: dict[tuple[int | None, str], list[Straggler]] = {}
+    for straggler in find_stragglers(cells):
+        places.setdefault((straggler.cell.submission, straggler.place), []).append(straggler)
+    several = len({cell.submission for cell in cells}) > 1
+    lines = []
+    for worst, *others in list(places.values())[:MAX_STRAGGLERS_NAMED]:
+        key, cell = worst.series.key, worst.cell
+        params = [(name, param_text(value)) for name, value in cell.params.items() if name not in ("node", "gpu")]
+        what = " ".join([key.name, *(f"{name}={value}" for name, value in [*params, *key.labels])])
+        values = f"{quantity(worst.series.median)} against {quantity(worst.peer_median)} {key.unit}".rstrip()
+        where = f", on {cell.hardware}" * bool(cell.hardware.gpus) + f", in @{cell.submission}" * several
+        more = f"; it is also behind in {len(others)} more" if others else ""
+        lines.append(f"straggler: {worst} in {clipped(what)} ({values}{where}){more}")
+    rest = len(places) - len(lines)
+    return lines + [f"and {rest} more stragglers; `results --json` marks them all"] * bool(rest)
+
+
+class _Keys:
+    """The columns that say which row is which."""
+
+    def __init__(self, entries: list[Entry], shown: list[Dimension], whole: bool = False) -> None:
+        self._shown, self._whole = shown, whole
+        self._short = {at: dimensions.short_texts({entry.tags.get(at, "") for entry in entries}) for at in shown}
+        self.header = [at.key.upper() if at.kind == "job" else at.key for at in shown]
+
+    def of(self, entry: Entry) -> tuple[str, ...]:
+        texts = ((at, entry.tags.get(at, "")) for at in self._shown)
+        return tuple(text if self._whole else self._short[at][text] for at, text in texts)
+
+
+def _wide(entries: list[Entry], shown: list[Dimension], titles: list[str]) -> Table:
+    keys = _Keys(entries, shown)
+    grouped: dict[tuple[Cell, tuple[str, ...]], dict[str, Series]] = {}
+    for entry in entries:
+        found = grouped.setdefault((entry.cell, keys.of(entry)), {})
+        if entry.series:
+            found[entry.title] = entry.series
+    dated = SUBMISSION in shown
+    rows = []
+    for (cell, at), found in grouped.items():
+        counts = sorted({len(series.values) for series in found.values()} or {0})
+        runs = f"{counts[0]}-{counts[-1]}" if len(counts) > 1 else str(counts[0])
+        values = [_summary(found[title]) if title in found else "" for title in titles]
+        rows.append([*map(clipped, at), _ended(cell) * dated, runs, *values, _remarks(cell)])
+    return Table([*keys.header, "ENDED", "N", *titles, "NOTES"], rows, _caption(entries))
+
+
+def _long(entries: list[Entry], shown: list[Dimension]) -> Table:
+    keys, dated = _Keys(entries, shown), SUBMISSION in shown
+    rows, previous = [], None
+    for entry in entries:
+        numbers = ["0", "", "", "", ""]
+        if (series := entry.series) is not None:
+            unit, values = series.key.unit, series.values
+            ends = [quantity(end(values), unit) if len(values) > 1 else "" for end in (min, max)]
+            numbers = [str(len(values)), quantity(series.median, unit), _spread(series), *ends]
+        remarks = _remarks(entry.cell) if entry.cell is not previous else ""
+        rows.append([*map(clipped, keys.of(entry)), _ended(entry.cell) * dated, entry.title, *numbers, remarks])
+        previous = entry.cell
+    header = [*keys.header, "ENDED", "METRIC", "N", "MEDIAN", "SPREAD", "MIN", "MAX", "NOTES"]
+    return Table(header, rows, _caption(entries))
+
+
+def _or_none(series: list[Series]) -> Sequence[Series | None]:
+    return series or [None]
+
+
+def _caption(entries: list[Entry]) -> str:
+    return dimensions.tags_text(dimensions.constants([entry.tags for entry in entries]))
+
+
+def _summary(series: Series) -> str:
+    return f"{quantity(series.median, series.key.unit)} {_spread(series)}".rstrip()
+
+
+def _spread(series: Series) -> str:
+    return "" if (spread := series.spread) is None else f"±{spread:.1%}"
+
+
+def _ended(cell: Cell) -> str:
+    return max(record.ended_at or "" for record in cell.records)[:16].replace("T", " ")
+
+
+def _remarks(cell: Cell) -> str:
+    disturbed = [f"{code} in {count}" for code, count in disturbances_of(cell.in_state("succeeded")).items()]
+    return ", ".join(filter(None, [shortfall(cell.records), *disturbed]))

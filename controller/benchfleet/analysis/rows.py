@@ -1,0 +1,152 @@
+"""The lines of `results --json`. They hold enough of each job to serve as a baseline."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from benchfleet.analysis.cells import Cell, Series, text_pairs
+from benchfleet.analysis.stragglers import find_stragglers
+from benchfleet_proto import FORMAT_VERSION
+from benchfleet_proto.record import AttemptRecord, Diagnosis, JobRecord, JobState, Metric, NodeShare, Reason
+from benchfleet_proto.spec import Params
+
+
+class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    job: int
+    state: JobState
+    value: float | None = None
+    ended_at: str | None = None
+    nodes: list[NodeShare] = []
+    environment: dict[str, object] = {}
+    """Only what is not in the row's."""
+    disturbances: list[Reason] = []
+    diagnosis: Diagnosis | None = None
+    reason: Reason | None = None
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    """One metric of one cell. A cell with no results has one row, with no `metric`."""
+
+    version: int = FORMAT_VERSION
+    name: str
+    submission: int | None = None
+    params: Params = {}
+    gpu_model: str | None = None
+    simulated: bool = False
+    metric: str | None = None
+    step: str | None = None
+    labels: dict[str, str] = {}
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+    tool: str | None = None
+    n: int = 0
+    median: float | None = None
+    mean: float | None = None
+    stdev: float | None = None
+    min: float | None = None
+    max: float | None = None
+    straggler: str | None = None
+    environment: dict[str, object] = {}
+    runs: list[Run]
+
+
+def rows_of(cells: list[Cell]) -> Iterator[Row]:
+    behind = {straggler.series: str(straggler) for straggler in find_stragglers(cells)}
+    for cell in cells:
+        shared = _shared_environment(cell.in_state("succeeded"))
+        blank = Row(
+            name=cell.name,
+            submission=cell.submission,
+            params=cell.params,
+            gpu_model=cell.hardware.model,
+            simulated=cell.hardware.simulated,
+            environment=shared,
+            runs=[_run(record, shared) for record in cell.records],
+        )
+        if not cell.series:
+            yield blank
+        for series in cell.series.values():
+            yield replace(_with_series(blank, cell, series), straggler=behind.get(series))
+
+
+def records_of(rows: Iterable[Row]) -> list[JobRecord]:
+    """The jobs behind the rows, without their telemetry, steps and earlier attempts."""
+    records: dict[Hashable, JobRecord] = {}
+    for row in rows:
+        for position, run in enumerate(row.runs):
+            key = (row.name, row.submission, text_pairs(row.params), run.job, run.ended_at, position)
+            if key not in records:
+                records[key] = _record(row, run)
+            if row.metric is not None and run.state == "succeeded":
+                records[key].metrics.append(
+                    Metric(
+                        name=row.metric,
+                        value=run.value,
+                        unit=row.unit,
+                        better=row.better,
+                        labels=row.labels,
+                        tool=row.tool,
+                        step=row.step,
+                    )
+                )
+    return list(records.values())
+
+
+def _with_series(blank: Row, cell: Cell, series: Series) -> Row:
+    values = {id(record): value for record, value in zip(series.records, series.values, strict=True)}
+    return replace(
+        blank,
+        metric=series.key.name,
+        step=series.key.step,
+        labels=dict(series.key.labels),
+        unit=series.key.unit,
+        better=series.better,
+        tool=series.tool,
+        n=len(series.values),
+        median=series.median,
+        mean=series.mean,
+        stdev=series.stdev,
+        min=min(series.values, default=None),
+        max=max(series.values, default=None),
+        runs=[replace(run, value=values.get(id(job))) for run, job in zip(blank.runs, cell.records, strict=True)],
+    )
+
+
+def _shared_environment(records: list[JobRecord]) -> dict[str, object]:
+    first = records[0].environment if records else {}
+    return {key: value for key, value in first.items() if all(job.environment.get(key) == value for job in records)}
+
+
+def _run(record: JobRecord, shared: dict[str, object]) -> Run:
+    last = record.attempts[-1] if record.attempts else AttemptRecord(number=1, token="", nodes=[], started_at="")
+    return Run(
+        job=record.id,
+        state=record.state,
+        ended_at=record.ended_at,
+        nodes=last.nodes,
+        environment={key: value for key, value in record.environment.items() if shared.get(key) != value},
+        disturbances=last.disturbances,
+        diagnosis=last.diagnosis,
+        reason=record.reason,
+    )
+
+
+def _record(row: Row, run: Run) -> JobRecord:
+    attempt = AttemptRecord(
+        number=1, token="", nodes=run.nodes, started_at="", diagnosis=run.diagnosis, disturbances=run.disturbances
+    )
+    return JobRecord(
+        id=run.job,
+        submission=row.submission or 0,
+        name=row.name,
+        owner="",
+        state=run.state,
+        params=row.params,
+        ended_at=run.ended_at,
+        reason=run.reason,
+        attempts=[attempt],
+        metrics=[],
+        environment=row.environment | run.environment,
+    )

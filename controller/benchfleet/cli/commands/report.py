@@ -1,0 +1,50 @@
+"""`benchfleet report`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchfleet.analysis import filters
+from benchfleet.analysis.comparison import compare
+from benchfleet.analysis.report import render_report
+from benchfleet.cli.cluster import add_cluster_arguments
+from benchfleet.cli.output import say
+from benchfleet.cli.record_sources import SOURCE_HELP, add_comparison_arguments, is_file, load, threshold_of
+from benchfleet_proto.errors import InputError
+
+EXAMPLES = ["benchfleet report nightly -o report.html", "benchfleet report base.json nightly --metric 'tg*'"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("base", metavar="BASE", nargs="?", help="a baseline to compare with")
+    parser.add_argument("new", metavar="JOB", help=SOURCE_HELP)
+    parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="- is stdout (%(default)s)")
+    parser.add_argument("--title", help="the page's heading")
+    add_comparison_arguments(parser)
+    add_cluster_arguments(parser, json=False)
+
+
+def main(args: argparse.Namespace) -> int:
+    threshold = threshold_of(args)
+    words = [args.new] if args.base is None else [args.base, args.new]
+    if any(word != "-" and is_file(word) and os.path.realpath(word) == os.path.realpath(args.output) for word in words):
+        raise InputError(f"{args.output} holds the records to report on; give -o another name")
+    baseline, records = load(args, words[:-1], words[-1:])
+    comparison = None
+    if baseline:
+        comparison = compare(baseline, records, threshold=threshold, metrics=args.metric, ignore=args.ignore)
+    if args.metric:
+        names = filters.named_metrics(args.metric, baseline + records)
+        baseline, records = (filters.with_metrics(side, lambda row: row.name in names) for side in (baseline, records))
+    title = args.title or " against ".join(os.path.basename(word) for word in reversed(words))
+    page = render_report(records, title=title, baseline=baseline, comparison=comparison, every_metric=bool(args.metric))
+    if args.output == "-":
+        sys.stdout.buffer.write(page.encode())
+        return 0
+    try:
+        Path(args.output).write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {args.output}: {error.strerror}") from None
+    say(f"wrote {args.output}")
+    return 0

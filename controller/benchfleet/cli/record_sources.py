@@ -1,0 +1,83 @@
+"""What `results`, `compare` and `report` share: records from a cluster or from files, and their common flags."""
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from benchfleet.analysis.comparison import DEFAULT_THRESHOLD
+from benchfleet.analysis.saved import read_records, without_repeats
+from benchfleet.cli.cluster import SELECTOR_HELP, add_cluster_arguments, with_client
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.record import JobRecord
+
+if TYPE_CHECKING:
+    from benchfleet import AsyncClient
+
+SOURCE_HELP = f"{SELECTOR_HELP}; or a file saved from --json, or - for stdin"
+_SAVED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
+
+
+def add_format_arguments(parser: argparse.ArgumentParser) -> None:
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument(
+        "--format",
+        type=lambda text: {"md": "markdown"}.get(text.lower(), text.lower()),
+        choices=["table", "markdown", "csv", "json"],
+        help="how to print it (default: table)",
+    )
+    for name in ("markdown", "csv", "json"):
+        formats.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
+    add_cluster_arguments(parser, json=False)
+
+
+def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--metric", action="append", default=[], help="only this metric (a name or a glob)")
+    parser.add_argument("--threshold", metavar="PERCENT", help="a smaller change is no regression (default: 2%%)")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="match cells without this parameter or label"
+    )
+
+
+def threshold_of(args: argparse.Namespace) -> float:
+    if args.threshold is None:
+        return DEFAULT_THRESHOLD
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)", args.threshold.strip())
+    if not match:
+        raise InputError(f"--threshold {args.threshold!r} is not a percentage; write it like 2% or 0.5%")
+    number = float(match[1])
+    if 0 < number < 1 and not match[2]:
+        raise InputError(f"--threshold {match[1]} could mean {number * 100:g}% or {number:g}%; write it with a %")
+    return number / 100
+
+
+def load(args: argparse.Namespace, *sides: Sequence[str]) -> list[list[JobRecord]]:
+    """The records of each list of selectors and files. The cluster is asked only if there is a selector."""
+    if sum(list(side).count("-") for side in sides) > 1:
+        raise InputError("stdin can be read only once; save one side to a file")
+    selectors = [[word for word in side if not is_file(word)] for side in sides]
+    found = [
+        [record for word in dict.fromkeys(side) if word not in named for record in read_records(word)]
+        for side, named in zip(sides, selectors, strict=True)
+    ]
+
+    async def fetch(client: "AsyncClient", _: argparse.Namespace) -> int:
+        for records, named in zip(found, selectors, strict=True):
+            records += await client.jobs(*named) if named else []
+        return 0
+
+    if any(selectors):
+        with_client(args, fetch)
+    return [without_repeats(records) if len(side) > 1 else records for side, records in zip(sides, found, strict=True)]
+
+
+def is_file(word: str) -> bool:
+    """A job is often named after its script, so a file of that name counts only if it starts like JSON."""
+    if word == "-" or "/" in word or word.lower().endswith(_SAVED_SUFFIXES):
+        return True
+    if os.path.isfile(word) and not re.fullmatch(r"[@0-9,-]+", word):
+        with contextlib.suppress(OSError), open(word, "rb") as file:
+            return re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', file.read(256)) is not None
+    return False
