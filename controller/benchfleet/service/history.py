@@ -14,6 +14,9 @@ from benchfleet_proto.api import IdRange
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 
+MAX_IDS_FOR_A_PAGE = 4000
+"""More than the smallest records that fit in a page, so that a page never ends early."""
+
 
 class History:
     def __init__(self, state: State, index: Index) -> None:
@@ -49,6 +52,17 @@ class History:
         state = self._state
         ids = {*heapq.nlargest(limit, state.jobs), *(record.id for record in state.results.items)}
         return ranges.ranges_of(heapq.nlargest(limit, ids.union(self._index.latest_ids(limit))))
+
+    def search(self, name: str | None, since: str | None, after: int) -> list[IdRange]:
+        """Enough ids for the next page of a name's history, or of what ended lately."""
+        unpublished, first = self._state.results.items, after + 1
+        if since and not after:
+            starts = [self._index.first_ended_since(since), *(record.id for record in unpublished)]
+            first = min(filter(None, starts), default=self._state.next_id)
+        if name is None:
+            return [(first, self._state.next_id - 1)]
+        recent = (record.id for record in unpublished if record.name == name)
+        return ranges.ranges_of([*self._index.ids_named(name, first, MAX_IDS_FOR_A_PAGE), *recent])
 
     def submission_of(self, job: int) -> Submitted | None:
         if live := self._state.jobs.get(job):
