@@ -18,6 +18,7 @@ from benchmarks.endpoint.clients import Figures, Load, run_aiperf, run_benchflee
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TTFT_MS, ITL_MS = 200, 20
+MAX_NOISE_SHARE = 0.25  # past this, any two tools would agree
 
 
 def accuracy(tokenizer: str) -> bool:
@@ -70,10 +71,10 @@ def agreement(load: Load, aiperf: str, rounds: int) -> bool:
         sides = [[getattr(pair[side], figure) for pair in pairs] for side in (0, 1)]
         ours, theirs = map(statistics.median, sides)
         noise = max(max(side) - min(side) for side in sides)
-        met = abs(ours - theirs) <= noise
-        all_met &= met
+        verdict = "TOO NOISY" if noise > theirs * MAX_NOISE_SHARE else _word(abs(ours - theirs) <= noise)
+        all_met &= verdict == _word(True)
         runs = [" ".join(f"{value:.1f}" for value in side) for side in sides]
-        rows.append([figure, *runs, f"{ours / theirs - 1:+.1%}", f"{noise / theirs:.1%}", _word(met)])
+        rows.append([figure, *runs, f"{ours / theirs - 1:+.1%}", f"{noise / theirs:.1%}", verdict])
     print(f"\nAgreement: {load.requests} requests a run, {load.concurrency} at once, {load.isl} in and {load.osl} out")
     print(format_table(["FIGURE", "BENCHFLEET", "AIPERF", "DIFFERENCE", "RANGE BETWEEN RUNS", "TARGET"], rows))
     return all_met

@@ -103,7 +103,9 @@ class _Chat(asyncio.Protocol):
 
 async def _serve(ttft: float, itl: float) -> None:
     served: list[tuple[float, float, float]] = []
-    server = await asyncio.get_running_loop().create_server(lambda: _Chat(ttft, itl, served), "127.0.0.1", 0, backlog=4096)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: _Chat(ttft, itl, served), "127.0.0.1", 0, backlog=4096
+    )
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # so that it cannot outlive the benchmark
 

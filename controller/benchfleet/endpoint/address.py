@@ -37,7 +37,7 @@ def parse_address(text: str) -> Address:
     if written := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text):
         if written[1].lower() not in ("http", "https"):
             raise InputError(f"--endpoint-url: the scheme must be http or https, not {written[1]!r}")
-    elif re.match(r"(?i)https?(:(?!\d)|//)|[^/]*:/", text):
+    elif re.match(r"(?i)https?(:(?!\d)|//)|[a-z]*:/", text):
         raise InputError("--endpoint-url: the scheme is mistyped; start with http:// or https://")
     else:
         text = "http://" + text

@@ -40,7 +40,7 @@ class Driver:
         self._prepared: collections.deque[tuple[int, bytes]] = collections.deque()
         self._texts: list[tuple[Request, str]] = []
         self._kept_characters = self._refusals = 0
-        self._start = 0.0
+        self._start = self._alive_at = 0.0
         self.gave_up = False
 
     @property
@@ -115,6 +115,13 @@ class Driver:
             self._texts.append((result, text))
             self._kept_characters += len(text)
         self._record(result)
+        if not result.error:
+            self._alive_at = self.elapsed
+        elif result.error == "timeout" and self._alive_at <= result.start_s and self._wants_more(self.elapsed):
+            # Or a frozen server would cost a whole timeout for each request that is left.
+            self._alive_at = self.elapsed
+            if not await self._server.is_alive():
+                self.gave_up = True
 
     def _record(self, result: Request) -> None:
         self.results.append(result)

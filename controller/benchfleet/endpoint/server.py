@@ -29,9 +29,9 @@ class Server:
         self.model_root: str | None = None  # what vLLM loaded, where it serves that under another name
         self.dropped_fields: list[str] = []
 
-    async def ask(self, path: str, body: object = None) -> Exchange:
+    async def ask(self, path: str, body: object = None, patient: bool = False) -> Exchange:
         exchange = Exchange(self.pool.request(path, None if body is None else msgspec.json.encode(body)))
-        await self.pool.perform(exchange, min(QUESTION_SECONDS, self._plan.timeout))
+        await self.pool.perform(exchange, QUESTION_SECONDS if patient else min(QUESTION_SECONDS, self._plan.timeout))
         return exchange
 
     async def choose_model(self) -> None:
@@ -55,7 +55,7 @@ class Server:
     async def is_alive(self) -> bool:
         try:
             # A proxy answers 502 for a server that has gone.
-            return (await self.ask(f"{self._plan.address.base}/models")).status != 502
+            return (await self.ask(f"{self._plan.address.base}/models", patient=True)).status != 502
         except RequestError as error:
             return error.kind == "client_limit"
 

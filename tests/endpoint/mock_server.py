@@ -1,0 +1,126 @@
+"""An OpenAI-compatible server whose habits a test can set. It shares no HTTP code with the client."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+TEMPLATE_TOKENS = 30
+
+
+class MockServer(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models = ["tiny"]
+        self.count = lambda text: len(text.split())
+        self.tokenize_field = "prompt"
+        self.usage = self.chunked = self.keeps_streams = True
+        self.refuses = {}
+        self.key = None
+        self.ttft = 0
+        self.tokens_in_a_chunk = 1
+        self.stops_at = None
+        self.fault = lambda number: None  # called for each request that is not a probe
+        self.requests, self.paths = [], []
+        self.released = threading.Event()
+        self.lock = threading.Lock()
+
+    @property
+    def prompts(self):
+        return [prompt_of(request) for request in self.requests]
+
+    def die(self):
+        self.shutdown()
+        self.server_close()
+
+
+def prompt_of(request):
+    return request["prompt"] if "prompt" in request else request["messages"][0]["content"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(OSError):
+            super().handle()
+
+    def do_GET(self):
+        if self.admitted():
+            models = self.server.models
+            self.reply(*((200, {"data": [{"id": name} for name in models]}) if models else (404, "Not Found")))
+
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.admitted():
+            return
+        if self.path.endswith("/tokenize"):
+            self.reply(200, {"tokens": [0] * server.count(request.get(server.tokenize_field, ""))})
+        elif complaint := next((text for field, text in server.refuses.items() if field in request), None):
+            self.reply(400, {"error": {"message": complaint}})
+        else:
+            self.complete(request)
+
+    def admitted(self):
+        self.server.paths.append(self.path)
+        given = self.headers["Authorization"]
+        if self.server.key and given != f"Bearer {self.server.key}":
+            self.reply(401, {"error": {"message": f"wrong key: {given}"}})
+            return False
+        return True
+
+    def reply(self, status, value):
+        body = json.dumps(value).encode()
+        self.wfile.write(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
+
+    def complete(self, request):
+        server, fault = self.server, None
+        tokens = request.get("max_tokens") or request["max_completion_tokens"]
+        if tokens > 1:
+            with server.lock:
+                server.requests.append(request)
+                number = len(server.requests)
+            fault = server.fault(number)
+        if isinstance(fault, int):
+            return self.reply(fault, {"error": {"message": f"busy \x1b[2J {self.headers['Authorization']}"}})
+        self.close_connection = fault in ("drop", "cut") or not (server.chunked and server.keeps_streams)
+        if fault == "drop":
+            return None
+        self.wfile.write(b"HTTP/1.1 200 OK\r\n" + b"Transfer-Encoding: chunked\r\n" * server.chunked + b"\r\n")
+        chat = "messages" in request
+        if chat:
+            self.event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+        time.sleep(server.ttft)
+        sent = min(tokens, server.stops_at or tokens)
+        for start in range(0, sent, server.tokens_in_a_chunk):
+            text = " word" * min(server.tokens_in_a_chunk, sent - start)
+            self.event({"choices": [{"delta": {"content": text}} if chat else {"text": text}]})
+        if fault == "cut":
+            return None
+        if fault == "hang":
+            server.released.wait()
+        if fault == "error":
+            self.event({"error": {"message": "the engine died"}})
+        if fault != "unfinished":
+            self.event({"choices": [{"finish_reason": "length" if sent == tokens else "stop"}]})
+            if server.usage and "stream_options" in request:
+                asked = server.count(prompt_of(request)) + TEMPLATE_TOKENS * chat
+                self.event({"choices": [], "usage": {"prompt_tokens": asked, "completion_tokens": sent}})
+            self.send(b"data: [DONE]\n\n")
+        if fault == "linger":
+            server.released.wait()
+        return self.send(b"")
+
+    def event(self, value):
+        self.send(f"data: {json.dumps(value)}\n\n".encode())
+
+    def send(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data) if self.server.chunked else data)

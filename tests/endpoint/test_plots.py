@@ -1,0 +1,54 @@
+import json
+
+from benchfleet.endpoint import plots
+from benchfleet.endpoint.store import read_series, summaries_in
+
+FILES = {
+    "p50_inter_token_latency_vs_concurrency.png",
+    "avg_inter_token_latency_vs_concurrency.png",
+    "request_throughput_vs_concurrency.png",
+    "avg_time_to_first_token_vs_concurrency.png",
+    "efficiency_tok_s_gpu_vs_user.png",
+    "SUMMARY.txt",
+}
+
+
+def titles(folder):
+    return [line.partition(":")[0] for line in (folder / "SUMMARY.txt").read_text().splitlines() if "tokens in" in line]
+
+
+def test_plots_cover_every_name_even_when_the_server_fails(bench, server, results):
+    bench("--benchmark-name", "_open", "--rate", 300, "--requests", 5)
+    server.fault = lambda number: 500 if number > 15 else None
+    assert bench("--concurrency", "1,2", plots=True).status == 1
+    assert {path.name for path in (results / "plots").iterdir()} == FILES
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in results.glob("plots/*.png"))
+    assert titles(results / "plots") == ["_open", "run"]
+
+
+def test_plot_only_tells_runs_of_one_name_apart(bench, command, tmp_path):
+    for job in ("10", "10", "9"):
+        bench("--concurrency", 1, "--output-dir", tmp_path / "jobs" / job / "$\\x$" / "results")
+    (tmp_path / "other/run/c1").mkdir(parents=True)
+    (tmp_path / "other/run/c1/summary.json").write_text('{"version": 1')
+    done = command("--plot-only", tmp_path / "jobs", tmp_path / "jobs/9", tmp_path / "other", "--output-dir", tmp_path)
+    assert (done.status, "is left out of the plots" in done.err) == (0, True)
+    assert titles(tmp_path / "plots") == ["run (9)", "run (10)"]
+
+
+def test_plot_only_with_nothing_to_plot(command, tmp_path):
+    assert "no finished level" in command("--plot-only", tmp_path).err
+    assert command("--plot-only", tmp_path / "absent").status == 2
+
+
+def test_the_efficiency_plot_shows_the_measured_tokens(bench, results):
+    levels = bench("--concurrency", "1,2", "--gpus", 4).levels
+    summary = results / "run/c1/summary.json"
+    summary.write_text(json.dumps(levels[0] | {"field_of_a_later_version": 1}))
+    figure = plots._figure(plots._PLOTS[-1], read_series(summaries_in(results), print))
+    expected = [[level["output_tokens_per_s_per_user"]["mean"], level["output_tokens_per_s"] / 4] for level in levels]
+    assert figure.axes[0].lines[0].get_xydata().tolist() == expected
+
+
+def test_the_frontier():
+    assert plots.frontier([(10, 90), (50, 20), (30, 60), (20, 50), (50, 10), (5, 90)]) == [(10, 90), (30, 60), (50, 20)]

@@ -1,0 +1,120 @@
+import asyncio
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from benchfleet.endpoint.prompts import Prompts, Vocabulary, measure_vocabulary
+from benchfleet.endpoint.words import WORDS
+
+ONE = ("--concurrency", 1, "--requests", 3)
+
+
+def uneven(text):
+    """Long words are two tokens, and some are only when no space stands before them."""
+    words = text.split()
+    return sum(1 + (len(word) > 4) for word in words) + (text[:1] in ("b", "c", "s"))
+
+
+@pytest.fixture
+def tokenizer_folder(tmp_path):
+    """Splits the words that start with s in two, and would cut a text at 8 tokens."""
+    pieces = ["[UNK]", "s", *(f"##{word[1:]}" if word[0] == "s" else word for word in WORDS)]
+    model = {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 99,
+    }
+    content = dict.fromkeys(["padding", "normalizer", "post_processor", "decoder"]) | {
+        "version": "1.0",
+        "added_tokens": [],
+        "truncation": {"max_length": 8, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": model | {"vocab": {piece: number for number, piece in enumerate(pieces)}},
+    }
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "tokenizer.json").write_text(json.dumps(content))
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("added", [0, 1])
+def test_lengths_are_exact(added):
+    async def count(text):
+        return uneven(text) + added
+
+    prompts = Prompts(asyncio.run(measure_vocabulary(count)), 1)
+    lengths = [1, 2, 3, 4, 5, 100, 5000] * 20
+    assert [uneven(prompts.make(length)) for length in lengths] == lengths
+
+
+def test_prompts_share_no_prefix():
+    prompts = Prompts(Vocabulary(), 1)
+    made = [tuple(prompts.make(10).split()) for _ in range(20_000)]
+    assert len({words[0] for words in made[: len(WORDS)]}) == len(WORDS)
+    assert len({words[:2] for words in made}) == len(made)
+
+
+def test_lengths_spread_as_asked():
+    prompts = Prompts(Vocabulary(), 1)
+    lengths = [prompts.length(200, 10) for _ in range(5000)]
+    assert (statistics.mean(lengths), statistics.stdev(lengths)) == pytest.approx((200, 10), abs=0.5)
+
+
+def test_only_a_seed_repeats_prompts_and_never_between_levels(bench, server):
+    for flags in (["--seed", 5], ["--seed", 5], []):
+        bench("--concurrency", "1,2", "--requests", 1, *flags)
+    assert server.prompts[:2] == server.prompts[2:4]
+    assert len(set(server.prompts)) == 4
+
+
+@pytest.mark.parametrize("field", ["prompt", "content"])
+def test_the_servers_tokenizer_in_either_dialect(bench, server, field):
+    server.count, server.tokenize_field = uneven, field
+    done = bench(*ONE)
+    assert [uneven(prompt) for prompt in server.prompts] == [20] * 3
+    assert "from the server's tokenizer" in done.err
+    assert done.levels[0]["input_tokens"]["mean"] == 50
+
+
+@pytest.mark.parametrize(("field", "source"), [("neither", "usage"), ("prompt", "server")])
+def test_lengths_are_near_where_no_word_is_one_token(bench, server, field, source):
+    server.count, server.tokenize_field = len, field
+    done = bench(*ONE, "--isl", 4000, "--seed", 1)
+    assert done.levels[0]["settings"]["tokenizer"] == source
+    assert [len(prompt) for prompt in server.prompts] == pytest.approx([4000] * 3, rel=0.03)
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_the_models_tokenizer_comes_first(bench, server, tokenizer_folder, given):
+    server.models = ["tiny" if given else str(tokenizer_folder)]
+    done = bench(*ONE, "--isl", 300, *["--tokenizer", tokenizer_folder / "tokenizer.json"] * given)
+    assert "from the model's tokenizer" in done.err
+    assert [len(prompt.split()) + f" {prompt}".count(" s") for prompt in server.prompts] == [300] * 3
+    assert "/tokenize" not in server.paths
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "there is no file"), ("{}", "is not a tokenizer.json")])
+def test_a_named_tokenizer_must_load(bench, tmp_path, content, message):
+    if content:
+        (tmp_path / "tokenizer.json").write_text(content)
+    done = bench(*ONE, "--tokenizer", tmp_path)
+    assert (done.status, message in done.err) == (2, True)
+
+
+def test_a_silent_hub_is_given_up(server, results, tmp_path):
+    server.models = ["Qwen/Qwen3-0.6B"]
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        env = {name: value for name, value in os.environ.items() if not name.upper().endswith("_PROXY")}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "CONCURRENCIES": "1"}
+        flags = ["--benchmark-name", "run", "--endpoint-url", server.url, "--output-dir", results, "--no-plots"]
+        done = subprocess.run([sys.executable, "-m", "benchfleet", "endpoint", *flags], env=env, capture_output=True)
+    assert done.returncode == 0
+    assert b"hub did not answer in time" in done.stderr
+    assert b"from the server's tokenizer" in done.stderr
+    assert done.stdout.split()[:3] == [b"LEVEL", b"OK", b"FAILED"]
