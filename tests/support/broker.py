@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -41,7 +42,36 @@ class Broker:
         assert self.process.poll() is None, log.read_text()
         return self
 
-    def kill(self):
+    def kill(self, how=signal.SIGKILL):
         if self.process:
-            self.process.kill()
+            self.process.send_signal(how)
             self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+class BrokerCluster:
+    """Three servers. It can stand in for a `Broker` in a `Cluster`."""
+
+    def __init__(self, folder, binary):
+        ports = [free_port() for _ in range(3)]
+        self.servers = {}
+        for number, port in enumerate(ports):
+            routes = ", ".join(f'"nats://127.0.0.1:{other}"' for other in ports if other != port)
+            # With pooled routes, servers that started within milliseconds of each other once failed to form a cluster.
+            group = f'cluster {{ name: test, listen: "127.0.0.1:{port}", pool_size: -1, routes: [{routes}] }}'
+            self.servers[f"s{number}"] = Broker(folder / f"s{number}", f"server_name: s{number}\n{group}", binary)
+        self.url = ",".join(server.url for server in self.servers.values())
+
+    def start(self):
+        for server in self.servers.values():
+            server.start()
+        return self
+
+    def kill(self):
+        for server in self.servers.values():
+            server.kill()

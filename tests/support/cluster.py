@@ -20,15 +20,18 @@ AGENT = [sys.executable, "-m", "benchfleet_agent.main"]
 class Part:
     """A daemon that a test can kill, freeze and start again."""
 
-    def __init__(self, command, state_dir):
+    def __init__(self, command, state_dir, log_file=None):
         self.command = [*command, f"--state-dir={state_dir}"]
         self.state_dir = state_dir
-        self.log_file = state_dir.with_name(f"{state_dir.name}.log")
+        self.log_file = log_file or state_dir.with_name(f"{state_dir.name}.log")
         self.process = None
 
     @property
     def log(self):
         return self.log_file.read_text()
+
+    def await_event(self, event, times=1, timeout=DEADLINE_SECONDS):
+        until(lambda: self.log.count(f'"event": "{event}"') >= times, timeout)
 
     def start(self):
         with self.log_file.open("a") as log:
@@ -60,13 +63,14 @@ class Cluster:
         self.controllers.append(Part(command, self.folder / f"controller-{len(self.controllers)}").start())
         return self.controllers[-1]
 
-    def add_agent(self, node, shape="pcie-4", *flags, server=None):
+    def add_agent(self, node, shape="pcie-4", *flags, server=None, state_dir=None):
         command = [*AGENT, f"--server={server or self.url}", f"--node={node}", f"--simulate={shape}", *flags]
-        self.agents.append(Part(command, self.folder / f"agent-{len(self.agents)}").start())
+        usual = self.folder / f"agent-{len(self.agents)}"
+        self.agents.append(Part(command, state_dir or usual, usual.with_suffix(".log")).start())
         return self.agents[-1]
 
-    def await_nodes(self, *names):
-        until(lambda: self._heard().issuperset(names))
+    def await_nodes(self, *names, timeout=DEADLINE_SECONDS):
+        until(lambda: self._heard().issuperset(names), timeout)
 
     def await_state(self, job, state):
         return until(lambda: (record := self.client.show(job)).state == state and record)

@@ -11,6 +11,8 @@ NO_MESSAGE = 10037
 NO_ROOM = (10023, 10047)
 NAME_IN_USE = 10058
 NO_STREAM = 10059
+NOT_ENABLED = (10039, 10076)
+NOT_CLUSTERED = 10074
 WRONG_SEQUENCE = (10071, 10164)
 
 
@@ -24,6 +26,8 @@ class StreamState(msgspec.Struct):
     bytes: int
     first_seq: int
     last_seq: int
+    subjects: dict[str, int] = {}
+    """How many messages each has. Only if asked for."""
 
 
 class StreamInfo(msgspec.Struct):
@@ -36,11 +40,10 @@ class StoredMessage(msgspec.Struct):
     subject: str
     seq: int
     data: bytes = b""
-    hdrs: bytes = b""
 
-    def header(self, name: str) -> str | None:
-        fields = (line.partition(":") for line in self.hdrs.decode(errors="replace").splitlines())
-        return next((value.strip() for key, _, value in fields if key == name), None)
+
+def is_clustered(nats: Client) -> bool:
+    return bool(nats._server_info.get("cluster"))
 
 
 async def call(nats: Client, method: str, body: object = None, timeout: float = CALL_SECONDS) -> dict[str, Any]:
@@ -56,8 +59,8 @@ async def append(
     return int(_checked(reply.data)["seq"])
 
 
-async def stream_info(nats: Client, stream: str) -> StreamInfo:
-    return msgspec.convert(await call(nats, f"STREAM.INFO.{stream}"), StreamInfo)
+async def stream_info(nats: Client, stream: str, **query: object) -> StreamInfo:
+    return msgspec.convert(await call(nats, f"STREAM.INFO.{stream}", query or None), StreamInfo)
 
 
 async def get_message(nats: Client, stream: str, **query: object) -> StoredMessage | None:

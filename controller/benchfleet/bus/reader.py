@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from nats.aio.client import Client
@@ -19,6 +19,8 @@ BATCH_MESSAGES = 48
 PULL_SECONDS = 2.0
 LATE_SECONDS = 3.0
 CONSUMER_IDLE_SECONDS = 60
+CLUSTERED_CREATE_SECONDS = (0.5,) * 6 + (1.0, 2.0, jetstream.CALL_SECONDS)
+"""A cluster puts each consumer on a server picked by chance, which for minutes may be one that is dead."""
 
 
 class Stored(NamedTuple):
@@ -27,17 +29,19 @@ class Stored(NamedTuple):
     seq: int
     time: float
     """By the broker's clock."""
+    headers: dict[str, str] | None = None
 
 
 class StreamReader:
     """After any doubt it drops its consumer, and makes another that starts after the last message handed over."""
 
-    def __init__(self, nats: Client, stream: str, subject: str, start: int = 1) -> None:
+    def __init__(self, nats: Client, stream: str, subject: str, start: int = 1, *, headers_only: bool = False) -> None:
         self.next_seq = start
         self.caught_up = False
         self._nats = nats
         self._stream = stream
         self._subject = subject
+        self._headers_only = headers_only
         self._consumer = ""
         self._inbox: Subscription | None = None
         self._arrived: list[Msg] = []
@@ -52,11 +56,21 @@ class StreamReader:
         await self.close()
 
     async def backlog(self) -> AsyncIterator[Stored]:
-        """What the stream holds now."""
+        """What the stream holds now. On a NATS cluster this takes a controller's rights."""
+        end = 0
+        if jetstream.is_clustered(self._nats):
+            end = (await jetstream.stream_info(self._nats, self._stream)).state.last_seq
         await self.open()
-        while not self.caught_up:
+        while not self.caught_up or await self._has_unread_through(end):
             for message in await self.read():
                 yield message
+
+    async def _has_unread_through(self, end: int) -> bool:
+        """Asks the stream's leader: the consumer may be on a replica that is behind."""
+        if self.next_seq > end:
+            return False
+        found = await jetstream.get_message(self._nats, self._stream, seq=self.next_seq, next_by_subj=self._subject)
+        return found is not None and found.seq <= end
 
     async def read(self) -> list[Stored]:
         """What has arrived, waiting a few seconds at most for the first. May raise `BUS_ERRORS` or `JetStreamError`."""
@@ -92,25 +106,20 @@ class StreamReader:
             return False
         self._delivered, self._asked = delivered, max(self._asked - 1, 0)
         self.next_seq, self.caught_up = seq + 1, not pending
-        messages.append(Stored(message.subject, message.data, seq, nanoseconds / 1e9))
+        messages.append(Stored(message.subject, message.data, seq, nanoseconds / 1e9, message.headers))
         return True
 
     async def open(self) -> Subscription:
         if self._inbox:
             return self._inbox
-        name = self._consumer = f"reader-{os.urandom(8).hex()}"
-        config = {
-            "name": name,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.next_seq,
-            "ack_policy": "none",
-            "filter_subject": self._subject,
-            "inactive_threshold": CONSUMER_IDLE_SECONDS * 10**9,
-            "mem_storage": True,
-            "num_replicas": 1,
-        }
-        method = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
-        info = await jetstream.call(self._nats, method, {"stream_name": self._stream, "config": config})
+        *quick, last = CLUSTERED_CREATE_SECONDS
+        for seconds in quick if jetstream.is_clustered(self._nats) else ():
+            with contextlib.suppress(TimeoutError):
+                info = await self._create(seconds)
+                break
+        else:
+            info = await self._create(last)
+        name = self._consumer
 
         async def receive(message: Msg) -> None:
             if self._consumer == name:
@@ -122,6 +131,22 @@ class StreamReader:
         self.caught_up = not info["num_pending"]
         self._inbox = await self._nats.subscribe(self._nats.new_inbox(), cb=receive)
         return self._inbox
+
+    async def _create(self, timeout: float) -> dict[str, Any]:
+        name = self._consumer = f"reader-{os.urandom(8).hex()}"
+        config = {
+            "name": name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": self.next_seq,
+            "ack_policy": "none",
+            "filter_subject": self._subject,
+            "headers_only": self._headers_only,
+            "inactive_threshold": CONSUMER_IDLE_SECONDS * 10**9,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        method = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
+        return await jetstream.call(self._nats, method, {"stream_name": self._stream, "config": config}, timeout)
 
     async def close(self) -> None:
         """A later read goes on where this one stopped."""

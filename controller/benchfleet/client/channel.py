@@ -78,7 +78,7 @@ class Channel:
         started, timeout, noticed = time.monotonic(), FIRST_TIMEOUT_SECONDS, False
         maybe_received = False
         while True:
-            connection = await self.connect()
+            connection = await self._connect_again_if_closed()
             if len(body) > connection.nats.max_payload - 1024:
                 raise InputError(f"the request takes {format_size(len(body))}, more than a message holds; split it")
             try:
@@ -103,6 +103,15 @@ class Channel:
         if reply.value is None:
             raise InputError(reply.error or "the controller gave no answer")
         return reply.value
+
+    async def _connect_again_if_closed(self) -> Connection:
+        """Once there has been a connection, a broker that is away is an outage to sit out, not a wrong address."""
+        try:
+            return await self.connect()
+        except UnreachableError as error:
+            if self._connection is None or isinstance(error, AccessError):
+                raise
+            return self._connection
 
     def check_access(self) -> None:
         if self._connection and (denied := self._connection.denied):

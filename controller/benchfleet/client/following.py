@@ -97,9 +97,8 @@ class Follower:
         lacking = 0
         for step in range(len(self._record.step_names)) if self._step is None else [self._step]:
             async with StoredLog(self._channel, attempt, self._rank, step, patient) as log:
-                if not attempt.steps or log.lacks(attempt):
-                    async for data in log.backlog():
-                        yield data
+                async for data in log.rest(attempt):
+                    yield data
                 lacking += log.lacks(attempt)
         if lacking and not patient:
             raise BenchfleetError(self._incomplete(lacking))
@@ -128,10 +127,8 @@ class Follower:
                 attempt = ended.result()
             finally:
                 await stop_tasks(ended, *([reading] if reading else []))
-            if not attempt.steps or log.lacks(attempt):
-                await log.rewind()
-                async for data in log.backlog():
-                    yield data
+            async for data in log.rest(attempt):
+                yield data
             if lacking := log.lacks(attempt):
                 self._notice(self._incomplete(lacking))
 

@@ -9,13 +9,16 @@ from typing import Self
 import msgspec
 
 from benchfleet.bus.chunks import continuation, decode_chunk
-from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.jetstream import JetStreamError, is_clustered
 from benchfleet.bus.reader import StreamReader
 from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
-from benchfleet_proto.errors import UnreachableError
+from benchfleet_proto.errors import AccessError, UnreachableError
 from benchfleet_proto.record import AttemptRecord
+
+REPLICA_TRIES = 8
+"""A NATS cluster serves each reader from a replica picked by chance, which may be behind."""
 
 
 class StoredLog:
@@ -48,6 +51,15 @@ class StoredLog:
         wanted = ((at, step) for at, step in steps if self._step in (None, at))
         return sum(max(step.log_bytes - self.lengths.get(at, 0), 0) for at, step in wanted)
 
+    async def rest(self, attempt: AttemptRecord) -> AsyncIterator[bytes]:
+        """What is stored of the attempt's log, beyond what was handed over."""
+        for _ in range(REPLICA_TRIES if attempt.steps and is_clustered(await self._channel.nats()) else 1):
+            if attempt.steps and not self.lacks(attempt):
+                return
+            await self.rewind()
+            async for data in self.backlog():
+                yield data
+
     async def backlog(self) -> AsyncIterator[bytes]:
         """What is stored now, beyond what was handed over."""
         if self._reader:
@@ -59,18 +71,18 @@ class StoredLog:
                 return
 
     async def read(self, wait: bool = True) -> bytes:
-        if self._reader is None:
-            self._reader = StreamReader(await self._channel.nats(), subjects.LOGS_STREAM, self._subject)
         try:
+            if self._reader is None:
+                self._reader = StreamReader(await self._channel.nats(), subjects.LOGS_STREAM, self._subject)
             await self._reader.open()
             messages = await self._reader.read() if wait or not self._reader.caught_up else []
-        except (*BUS_ERRORS, JetStreamError) as error:
+        except (*BUS_ERRORS, JetStreamError, UnreachableError) as error:
             await self._bear(error)
             return b""
         self._failing_since = None
         pieces = []
         for message in messages:
-            with contextlib.suppress(msgspec.MsgspecError):
+            with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
                 chunk = decode_chunk(message.data)
                 if self._step in (None, chunk.step):
                     pieces.append(continuation(chunk, self.lengths.get(chunk.step, 0)))
@@ -78,6 +90,8 @@ class StoredLog:
         return b"".join(pieces)
 
     async def _bear(self, error: Exception) -> None:
+        if isinstance(error, AccessError):
+            raise error
         self._channel.check_access()
         now = asyncio.get_running_loop().time()
         self._failing_since = self._failing_since or now

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.jetstream import NO_ROOM, JetStreamError
 from benchfleet.diagnosis import RuleBook
 from benchfleet.service.index import Index
 from benchfleet.service.lease import Lease
@@ -69,11 +69,15 @@ class Controller:
         connection = await self._connect()
         nats = connection.nats
         await ensure_streams(nats, self._settings)
+        lease.listen_afresh()
         while True:
             # A standby keeps its index warm, so that a takeover does not wait for it.
             await index.catch_up(nats)
             if await lease.try_to_take(nats):
                 break
+            if self._previous and lease.rival_is_alive:
+                log.info("deposed", epoch=self._previous.journal.epoch)
+                self._previous = None  # It grows stale, and must never be used to mend a lost store.
             self._complain("standing_by", "another controller is active")
             await asyncio.sleep(RETRY_SECONDS)
         await run_until_one_ends(lease.keep(nats), self._lead(connection, index, lease))
@@ -105,6 +109,8 @@ class Controller:
             with contextlib.suppress(OSError, sqlite3.Error):
                 index.close()
                 index.reset()
+        elif isinstance(error, JetStreamError) and error.code in NO_ROOM:
+            self._complain("interrupted", f"the broker's storage is full; raise its max_file_store ({error})")
         elif isinstance(error, (*BUS_ERRORS, JetStreamError, UnreachableError)):
             self._complain("interrupted", str(error) or type(error).__name__)
         else:

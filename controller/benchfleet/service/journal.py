@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import msgspec
+import structlog
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
@@ -13,8 +13,6 @@ from benchfleet.scheduler.facts import Fact
 from benchfleet_proto import FORMAT_VERSION, subjects
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.units import KIB, MIB
-
-T = TypeVar("T")
 
 PART_BYTES = 512 * KIB
 MIN_BYTES_BETWEEN_SNAPSHOTS = 8 * MIB
@@ -34,8 +32,15 @@ class Part(msgspec.Struct, kw_only=True):
     data: bytes
 
 
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+_decode_version = msgspec.msgpack.Decoder(_Versioned).decode
 _decode_part = msgspec.msgpack.Decoder(Part).decode
 _decode_facts = msgspec.msgpack.Decoder(list[Fact]).decode
+
+log = structlog.get_logger()
 
 
 class Journal:
@@ -46,6 +51,8 @@ class Journal:
         """Orders carry this one: an epoch counts only once it has passed the fence."""
         self.last_seq = 0
         self.is_empty = True
+        self.has_hole = False
+        """Facts after a hole cannot be applied, so they count as lost storage."""
         self._nats = nats
         self._snapshot_seq = 0
         self._snapshot_bytes = 0
@@ -53,35 +60,39 @@ class Journal:
 
     @property
     def wants_snapshot(self) -> bool:
-        return self.is_empty or self._bytes_since_snapshot > max(MIN_BYTES_BETWEEN_SNAPSHOTS, 2 * self._snapshot_bytes)
+        due = self._bytes_since_snapshot > max(MIN_BYTES_BETWEEN_SNAPSHOTS, 2 * self._snapshot_bytes)
+        return due or self.is_empty or self.has_hole
 
     async def replay(self, apply: Callable[[Fact], None]) -> None:
         """From the last snapshot on."""
-        marker = await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, last_by_subj=SNAPSHOT_SUBJECT)
+        # The end is read first. Whatever another controller writes or trims after that makes our next write fail.
         self.last_seq = (await jetstream.stream_info(self._nats, subjects.JOURNAL_STREAM)).state.last_seq
-        if marker is None:
+        if (found := await self._last_snapshot()) is None:
             return
-        self.is_empty = False
-        self._snapshot_seq = expected = marker.seq - _read(_decode_part, marker.data).index
+        self._snapshot_seq, marker = found
+        if marker > self.last_seq:
+            raise ConnectionError("another controller wrote a snapshot during the replay")
+        expected = self._snapshot_seq
         pieces: list[bytes] = []
         async with StreamReader(self._nats, subjects.JOURNAL_STREAM, f"{subjects.JOURNAL}.>", expected) as reader:
             async for message in reader.backlog():
                 if message.seq > self.last_seq or message.seq != expected:
                     break
                 expected += 1
-                part = _read(_decode_part, message.data)
-                self.cluster, self.epoch = part.cluster, part.epoch
+                if (part := _read_part(message.data)) is None:
+                    log.warning("stored_message_skipped", stream=subjects.JOURNAL_STREAM, seq=message.seq)
+                    continue
                 pieces[part.index :] = [part.data]
                 if len(pieces) == part.total:
                     entry = b"".join(pieces)
-                    self._count(len(entry), snapshot=message.seq == marker.seq)
-                    # A later snapshot repeats what the entries before it said.
-                    if message.subject == SNAPSHOT_SUBJECT and message.seq != marker.seq:
-                        raise ConnectionError("another controller wrote a snapshot during the replay")
-                    for fact in _read(_decode_facts, entry):
+                    self.cluster, self.epoch, self.is_empty = part.cluster, part.epoch, False
+                    self._count(len(entry), snapshot=message.seq == marker)
+                    for fact in _read_facts(entry):
                         apply(fact)
         if expected <= self.last_seq:
-            await self._confirm_missing(expected)
+            if await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, seq=expected):
+                raise ConnectionError("the replay of the journal was cut short")
+            self.has_hole = True
 
     async def append(self, facts: list[Fact]) -> None:
         await self._write(msgspec.msgpack.encode(facts), snapshot=False)
@@ -89,15 +100,19 @@ class Journal:
     async def write_snapshot(self, facts: Iterable[Fact]) -> None:
         previous, first = self._snapshot_seq, self.last_seq + 1
         await self._write(msgspec.msgpack.encode(list(facts)), snapshot=True)
-        self._snapshot_seq, self.is_empty = first, False
+        self._snapshot_seq, self.is_empty, self.has_hole = first, False, False
         if previous > 1:
             await jetstream.call(self._nats, f"STREAM.PURGE.{subjects.JOURNAL_STREAM}", {"seq": previous})
 
-    async def _confirm_missing(self, seq: int) -> None:
-        """Facts after a hole cannot be applied. If the hole is real, the rest counts as lost storage."""
-        if await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, seq=seq):
-            raise ConnectionError("the replay of the journal was cut short")
-        self._bytes_since_snapshot = 2**62
+    async def _last_snapshot(self) -> tuple[int, int] | None:
+        """The sequences of its first and last part. Trimming leaves only a few markers to go through."""
+        found, seq = None, 0
+        query = {"next_by_subj": SNAPSHOT_SUBJECT}
+        while marker := await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, seq=seq + 1, **query):
+            seq = marker.seq
+            if part := _read_part(marker.data):
+                found = seq - part.index, seq
+        return found
 
     async def _write(self, entry: bytes, snapshot: bool) -> None:
         starts = range(0, len(entry), PART_BYTES)
@@ -106,9 +121,6 @@ class Journal:
             part = Part(cluster=self.cluster, epoch=self.epoch, index=index, total=len(starts), data=data)
             subject = SNAPSHOT_SUBJECT if snapshot and index == len(starts) - 1 else PART_SUBJECT
             headers = {"Nats-Expected-Last-Sequence": str(self.last_seq)}
-            # Servers before 2.10 do not check an expected sequence of 0, but they do check it for a subject.
-            if self.last_seq == 0:
-                headers["Nats-Expected-Last-Subject-Sequence"] = "0"
             self.last_seq = await jetstream.append(self._nats, subject, msgspec.msgpack.encode(part), headers)
             self.stored_epoch = part.epoch
         self._count(len(entry), snapshot)
@@ -121,11 +133,18 @@ class Journal:
             self._bytes_since_snapshot += size + overhead
 
 
-def _read(decode: Callable[[bytes], T], data: bytes) -> T:
+def _read_part(data: bytes) -> Part | None:
+    """None for a message that no controller wrote."""
     try:
-        value = decode(data)
+        if (version := _decode_version(data).version) > FORMAT_VERSION:
+            raise InputError(f"the journal has format {version}, from a later release; upgrade benchfleet")
+        return _decode_part(data)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        return None
+
+
+def _read_facts(entry: bytes) -> list[Fact]:
+    try:
+        return _decode_facts(entry)
     except msgspec.MsgspecError as error:
         raise InputError(f"the journal holds what this release cannot read ({error}); upgrade benchfleet") from error
-    if isinstance(value, Part) and value.version > FORMAT_VERSION:
-        raise InputError(f"the journal has format {value.version}, from a later release; upgrade benchfleet")
-    return value

@@ -27,12 +27,15 @@ BLOCKED_LOG_SECONDS = 10.0
 MISSING_LOG_SECONDS = 60.0
 """How long it waits for a log that the agent, though alive, does not send."""
 YIELD_AFTER_BYTES = 64 * KIB
+STORED_OVERHEAD_BYTES = 30
 
 
 class LogWatches:
     """The watches of running attempts, and the verdicts that they lead to."""
 
     def __init__(self, book: RuleBook) -> None:
+        self.followed_through = 0
+        """The sequence up to which the log stream has been followed."""
         self._book = book
         self._by_token: dict[str, tuple[RuleBook, list[RankWatch]]] = {}
 
@@ -49,9 +52,6 @@ class LogWatches:
     def judge(self, attempt: Attempt) -> Verdict:
         watches = self.of(attempt)
         return judge(attempt, watches, self._by_token[attempt.token][0])
-
-    def running_bytes(self) -> int:
-        return sum(sum(watch.lengths) for _, watches in self._by_token.values() for watch in watches)
 
     def forget(self, token: str) -> None:
         self._by_token.pop(token, None)
@@ -74,7 +74,10 @@ class LogIntake:
         """One reader follows the whole stream. What was stored before `start` is read attempt by attempt."""
         for attempt in self._core.state.attempts.values():
             for share in attempt.record.nodes:
-                self.reread(share.node, attempt.token)
+                if watch := self._watch(share.node, attempt.token):
+                    watch.inherited = True
+                    self.reread(share.node, attempt.token)
+        self._watches.followed_through = start - 1
         await run_until_one_ends(self._follow(start), *(self._keep_rereading() for _ in range(PARALLEL_REREADS)))
 
     async def _follow(self, start: int) -> None:
@@ -83,6 +86,7 @@ class LogIntake:
                 for message in await reader.read():
                     self.bytes_read += len(message.data)
                     await self._take(message, live=True)
+                    self._watches.followed_through = message.seq
 
     def reread(self, node: str, token: str) -> None:
         self._to_reread[node, token] = None
@@ -111,11 +115,14 @@ class LogIntake:
         node, token = subjects.sender(message.subject), message.subject.rpartition(".")[2]
         if (watch := self._watch(node, token)) is None:
             return
+        if live or watch.inherited:
+            watch.stored_bytes += len(message.data) + len(message.subject) + STORED_OVERHEAD_BYTES
+            watch.stored_through = max(watch.stored_through, message.seq)
         try:
             chunk = decode_chunk(message.data)
             if chunk.step >= len(watch.steps):
                 raise msgspec.ValidationError(f"there is no step {chunk.step}")
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
             self._drop(message.subject, str(error))
             return
         self._touch()
@@ -148,7 +155,7 @@ class LogIntake:
             async for message in reader.backlog():
                 await self._take(message, live=False)
             watch.reread_from = reader.next_seq
-        watch.rereading = False
+        watch.rereading = watch.inherited = False
         self._touch()
         now = self._core.state.now
         short = watch.exit and not watch.exit.log_blocked and watch.lacks(watch.exit.steps)

@@ -1,10 +1,11 @@
 """Moving journalled results and submissions into their own streams, each exactly once.
 
-Every message has a number and is appended at an expected sequence. A new controller reads the last number in the
+Every message has a number and is appended at an expected sequence. A new controller reads the last numbers in the
 stream, so it knows which of the journal's items are there already.
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Generic, TypeVar
@@ -12,6 +13,7 @@ from typing import Generic, TypeVar
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
+from benchfleet.bus.reader import StreamReader
 from benchfleet.scheduler.state import Backlog
 from benchfleet.service.index import Index
 from benchfleet_proto.units import MIB
@@ -19,7 +21,8 @@ from benchfleet_proto.units import MIB
 NUMBER_HEADER = "Benchfleet-Number"
 MAX_IN_FLIGHT = 256
 MAX_BYTES_IN_FLIGHT = 4 * MIB
-MAX_FOREIGN_MESSAGES = 1000
+TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
+"""A number is stored at most `MAX_IN_FLIGHT` out of order, so the latest of them are all among this many."""
 
 T = TypeVar("T")
 
@@ -36,6 +39,8 @@ class Publisher(Generic[T]):
         self._cluster = ""
         self._last_seq = 0
         self._journalled = 0
+        self._present: set[int] = set()
+        """Numbers stored ahead of their turn. A stranger's message that lands in a batch takes the place of one."""
         self._wake = asyncio.Event()
 
     @property
@@ -45,18 +50,28 @@ class Publisher(Generic[T]):
     async def resume(self, cluster: str) -> bool:
         """True if the stream is ahead of the journal, which must then have lost its end."""
         self._cluster = cluster
-        state = (await jetstream.stream_info(self._nats, self._stream)).state
-        self._last_seq = state.last_seq
-        for seq in islice(range(state.last_seq, max(state.first_seq, 1) - 1, -1), MAX_FOREIGN_MESSAGES):
-            message = await jetstream.get_message(self._nats, self._stream, seq=seq)
-            if message and (header := message.header(NUMBER_HEADER)):
-                writer, _, number = header.partition(":")
-                last = int(number) if writer == cluster else 0
-                ahead = last > self.decided
-                self._backlog.drop_through(last)
-                self._backlog.stored = max(self._backlog.stored, last)
-                return ahead
-        return False
+        info = await jetstream.stream_info(self._nats, self._stream)
+        self._last_seq = info.state.last_seq
+        numbers = await self._tail_numbers(info.config["subjects"][0], info.state.first_seq)
+        last = max(numbers, default=0)
+        ahead = last > self.decided
+        missing = (n for n in range(max(self._backlog.stored, last - MAX_IN_FLIGHT) + 1, last) if n not in numbers)
+        through = last if ahead else next(missing, last + 1) - 1
+        self._backlog.drop_through(through)
+        self._backlog.stored = max(self._backlog.stored, through)
+        self._present = {number for number in numbers if number > through}
+        return ahead
+
+    async def _tail_numbers(self, subject: str, first_seq: int) -> set[int]:
+        span = TAIL_MESSAGES
+        while True:
+            start = max(self._last_seq - span + 1, 1)
+            async with StreamReader(self._nats, self._stream, subject, start, headers_only=True) as reader:
+                headers = [(message.headers or {}).get(NUMBER_HEADER, "") async for message in reader.backlog()]
+            marks = [match for header in headers if (match := re.fullmatch(r"(\w+):([0-9]{1,18})", header))]
+            if len(marks) >= TAIL_MESSAGES or start <= max(first_seq, 1):
+                return {int(mark[2]) for mark in marks if mark[1] == self._cluster}
+            span *= 4
 
     def allow(self, journalled: int) -> None:
         if journalled > self._journalled:
@@ -68,7 +83,7 @@ class Publisher(Generic[T]):
             await self._wake.wait()
             self._wake.clear()
             while self._journalled > self._backlog.stored:
-                messages = self._next_messages()
+                messages, through = self._next_messages()
                 outcomes = await asyncio.gather(
                     *(self._append(offset, *message) for offset, message in enumerate(messages)), return_exceptions=True
                 )
@@ -76,22 +91,24 @@ class Publisher(Generic[T]):
                     if isinstance(outcome, BaseException):
                         raise outcome
                 self._last_seq += len(messages)
-                self._index.add(self._stream, [body for _, body in messages], self._last_seq)
-                on_stored(self._backlog.drop_through(self._backlog.stored + len(messages)))
+                self._index.add(self._stream, [body for _, _, body in messages], self._last_seq)
+                on_stored(self._backlog.drop_through(through))
 
-    def _next_messages(self) -> list[tuple[str, bytes]]:
-        messages, size = [], 0
-        for item in islice(self._backlog.items, min(MAX_IN_FLIGHT, self._journalled - self._backlog.stored)):
-            messages.append(self._encode(item))
-            size += len(messages[-1][1])
+    def _next_messages(self) -> tuple[list[tuple[int, str, bytes]], int]:
+        """Numbers, subjects and bodies, and the number up to which they leave nothing out."""
+        messages, size, number = [], 0, self._backlog.stored
+        for item in islice(self._backlog.items, min(MAX_IN_FLIGHT, self._journalled - number)):
+            number += 1
+            if number not in self._present:
+                messages.append((number, *self._encode(item)))
+                size += len(messages[-1][2])
             if size > MAX_BYTES_IN_FLIGHT:
                 break
-        return messages
+        return messages, number
 
-    async def _append(self, offset: int, subject: str, body: bytes) -> None:
-        number = f"{self._cluster}:{self._backlog.stored + offset + 1}"
-        # Old servers check an expected sequence of 0 only for a subject.
-        headers = {NUMBER_HEADER: number, "Nats-Expected-Last-Sequence": str(self._last_seq + offset)}
-        if self._last_seq + offset == 0:
-            headers["Nats-Expected-Last-Subject-Sequence"] = "0"
+    async def _append(self, offset: int, number: int, subject: str, body: bytes) -> None:
+        headers = {
+            NUMBER_HEADER: f"{self._cluster}:{number}",
+            "Nats-Expected-Last-Sequence": str(self._last_seq + offset),
+        }
         await jetstream.append(self._nats, subject, body, headers)

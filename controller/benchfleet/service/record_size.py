@@ -39,4 +39,7 @@ def _ever_shorter(record: JobRecord) -> Iterator[JobRecord]:
         yield record
     record = replace(record, attempts=[replace(attempt, telemetry=[]) for attempt in record.attempts[-1:]])
     yield record
-    yield replace(record, attempts=[], params={}, environment={})
+    record = replace(record, attempts=[], params={}, environment={})
+    yield record
+    reason = record.reason and replace(record.reason, text=record.reason.text[:MAX_TEXT])
+    yield replace(record, reason=reason, step_names=[])

@@ -31,6 +31,7 @@ async def recover(nats: Client, index: Index, previous: Recovered | None) -> Rec
     """`previous` is what this process held when it last led. It is used only if the broker has lost some of that."""
     state, journal = State(time.monotonic()), Journal(nats)
     await journal.replay(state.apply)
+    holed = journal.has_hole
     mended = previous is not None and _has_lost(journal, previous.journal)
     if previous and mended:
         log.warning("store_lost", mended_from="memory", jobs=len(previous.state.jobs))
@@ -41,12 +42,15 @@ async def recover(nats: Client, index: Index, previous: Recovered | None) -> Rec
     journal.epoch += 1
     # From here on no other controller can decide anything, so the streams' tails can be trusted.
     await (journal.write_snapshot(snapshot(state)) if mended or journal.wants_snapshot else journal.append([]))
+    if holed and not mended:
+        log.warning("store_lost", mended_from="the journal up to a hole in it")
     results = Publisher(nats, index, subjects.RESULTS_STREAM, state.results, _result_message)
     specs = Publisher(nats, index, subjects.SPECS_STREAM, state.specs, _spec_message)
     ahead = [await publisher.resume(journal.cluster) for publisher in (results, specs)]
     await index.catch_up(nats)
     if any(ahead):
         log.warning("store_lost", mended_from="results")
+    if any(ahead) or mended:
         for job in [job for job in state.jobs.values() if index.record(job.id)]:
             state.drop(job)
         await journal.write_snapshot(snapshot(state))
@@ -56,7 +60,8 @@ async def recover(nats: Client, index: Index, previous: Recovered | None) -> Rec
 def _has_lost(journal: Journal, ours: Journal) -> bool:
     if journal.is_empty:
         return True
-    return journal.cluster == ours.cluster and journal.epoch <= ours.epoch and journal.last_seq < ours.last_seq
+    is_short = journal.has_hole or journal.last_seq < ours.last_seq
+    return is_short and journal.cluster == ours.cluster and journal.epoch <= ours.epoch
 
 
 def _result_message(record: JobRecord) -> tuple[str, bytes]:

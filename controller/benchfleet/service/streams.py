@@ -1,6 +1,6 @@
 """Making the streams."""
 
-import os
+import contextlib
 from typing import Any
 
 import nats.errors
@@ -16,13 +16,21 @@ from benchfleet_proto.units import MIB, format_size
 LEASE_STREAM = f"KV_{subjects.LEASE_BUCKET}"
 LEASE_SUBJECT = f"$KV.{subjects.LEASE_BUCKET}.controller"
 MIN_LOG_STORAGE_BYTES = MIB
+MIN_PAYLOAD_BYTES = MIB
+PROBE_STREAM = "BENCHFLEET_PROBE"
 
 
 async def ensure_streams(client: Client, settings: Settings) -> None:
+    if client.max_payload < MIN_PAYLOAD_BYTES:
+        raise InputError(f"the broker's max_payload is {format_size(client.max_payload)}; set it to 1MB or more")
     try:
         await jetstream.call(client, "INFO")
-    except nats.errors.NoRespondersError as error:
-        raise UnreachableError("the server has no JetStream; start nats-server with -js") from error
+    except (nats.errors.NoRespondersError, JetStreamError) as error:
+        if isinstance(error, JetStreamError) and error.code not in jetstream.NOT_ENABLED:
+            raise
+        raise UnreachableError(
+            "the server has no JetStream; start nats-server with -js, or free its disk and restart it"
+        ) from error
     streams: dict[str, dict[str, Any]] = {
         LEASE_STREAM: {"subjects": [f"$KV.{subjects.LEASE_BUCKET}.>"], "max_msgs_per_subject": 1},
         subjects.JOURNAL_STREAM: {"subjects": [f"{subjects.JOURNAL}.>"]},
@@ -40,7 +48,7 @@ async def ensure_streams(client: Client, settings: Settings) -> None:
             if error.code in jetstream.NO_ROOM and "max_bytes" in chosen:
                 size = format_size(settings.log_storage or 0)
                 raise InputError(f"the broker has no room for {size} of logs; lower --log-storage") from error
-            if "non-clustered" in str(error):
+            if error.code == jetstream.NOT_CLUSTERED:
                 raise InputError("--replicas above 1 needs a cluster of NATS servers; leave it out") from error
             raise
 
@@ -55,16 +63,24 @@ async def _ensure(client: Client, name: str, config: dict[str, Any], chosen: dic
         if existing | chosen != existing:
             await jetstream.call(client, f"STREAM.UPDATE.{name}", existing | chosen)
         return
-    clustered = len(client._server_info.get("connect_urls", ())) >= 3 or len(client.servers) >= 3
-    defaults = {"name": name, "storage": "file", "num_replicas": 3 if clustered else 1}
+    defaults = {"name": name, "storage": "file", "num_replicas": 3 if jetstream.is_clustered(client) else 1}
     if "discard" in config and "max_bytes" not in chosen:
         defaults["max_bytes"] = await _room_for_logs(client)
-    await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen)
+    try:
+        await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen)
+    except JetStreamError as error:
+        # A lone leaf node has a cluster name too.
+        if error.code != jetstream.NOT_CLUSTERED or "num_replicas" in chosen:
+            raise
+        await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen | {"num_replicas": 1})
 
 
 async def _room_for_logs(client: Client) -> int:
     """At most half of what the broker may store. It tells that only by refusing to reserve more."""
-    size, probe = DEFAULT_LOG_STORAGE_BYTES, f"BENCHFLEET_PROBE_{os.urandom(4).hex()}"
+    size, probe = DEFAULT_LOG_STORAGE_BYTES, PROBE_STREAM
+    # One that a killed controller left behind would hold its room for ever.
+    with contextlib.suppress(JetStreamError):
+        await jetstream.call(client, f"STREAM.DELETE.{probe}")
     while size > MIN_LOG_STORAGE_BYTES:
         try:
             await jetstream.call(

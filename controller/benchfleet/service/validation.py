@@ -1,19 +1,31 @@
 """Checks on agents' messages beyond their types, so that the core sees only what makes sense."""
 
-from msgspec import ValidationError
+import math
+
+from msgspec import ValidationError, json
 
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.messages import Exit, Heartbeat
 from benchfleet_proto.topology import link_rank
+from benchfleet_proto.units import KIB, format_size
 
 MAX_GPUS_PER_NODE = 256
 MAX_EVIDENCE = 100
+MAX_INVENTORY_BYTES = 512 * KIB
+MAX_REPORT_BYTES = 128 * KIB
+"""Of a host's condition, or of a rank's exit."""
+MAX_COUNTER = 10**14
+"""The controller counts on from a beat's epoch and job id, so they must leave room."""
 
 
 def check_beat(beat: Heartbeat) -> None:
+    if max(beat.epoch, beat.highest_job) > MAX_COUNTER:
+        raise ValidationError("the epoch or the job id is out of range")
+    _check_size("condition", beat.condition, MAX_REPORT_BYTES)
     if beat.inventory is None:
         return
+    _check_size("inventory", beat.inventory, MAX_INVENTORY_BYTES)
     topology = beat.inventory.topology
     indices = {gpu.index for gpu in topology.gpus}
     count = len(topology.gpus)
@@ -31,9 +43,18 @@ def check_beat(beat: Heartbeat) -> None:
 
 
 def check_exit(report: Exit, attempt: Attempt) -> None:
+    _check_size("exit", report, MAX_REPORT_BYTES)
+    # JSON has no NaN, so the job's record could not be read back.
+    if not all(math.isfinite(seconds) for seconds in (report.seconds, *(step.seconds for step in report.steps))):
+        raise ValidationError("a duration is not a finite number")
     if report.steps and len(report.steps) != len(attempt.job.spec.steps):
         raise ValidationError("the exit does not list the job's steps")
     if report.failed_step is not None and report.failed_step >= len(report.steps):
         raise ValidationError("the failed step is not among the steps")
     if len(report.evidence) > MAX_EVIDENCE or any(item.category not in DEFAULT_ACTIONS for item in report.evidence):
         raise ValidationError("the host evidence is too long, or has an unknown category")
+
+
+def _check_size(name: str, value: object, limit: int) -> None:
+    if len(json.encode(value)) > limit:
+        raise ValidationError(f"the {name} takes more than {format_size(limit)}")

@@ -44,6 +44,11 @@ class RankWatch:
         self.reread_from = 1
         self.rereading = False
         self.asked_again = -float("inf")
+        self.inherited = False
+        """An earlier term started the attempt, and its stored log has not been read yet."""
+        self.stored_bytes = 0
+        """What its chunks take up in the stream, repeats included, up to the sequence `stored_through`."""
+        self.stored_through = 0
         self._signature_time = 0.0
 
     @property

@@ -1,0 +1,1 @@
+"""A sweep under random kills, freezes and partitions, checked against a ledger that the jobs write themselves."""
