@@ -23,6 +23,8 @@ LOG_SCALE_RATIO = 50
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # safe for colour blindness
 _MARKERS = "os^Dv<"
+# Where series meet, their labels take different corners.
+_CORNERS = ((5, 5, "left"), (-5, -12, "right"), (5, -12, "left"), (-5, 5, "right"))
 
 Reading = Callable[[Level], float | None]
 
@@ -92,21 +94,25 @@ def _figure(plot: _Plot, series: Series) -> Figure:
         xs, ys, _ = zip(*found, strict=True)
         colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
         handles += axes.plot(xs, ys, color=colour, marker=marker, linestyle="--" if levels[0].rate else "-")
-        labels.append(printable(name)[:MAX_LABEL_CHARACTERS] + (" (by rate)" if levels[0].rate else ""))
+        gpus = levels[0].settings.gpus
+        size = f", {gpus} GPU{'s' * (gpus > 1)}" * any(other[0].settings.gpus != gpus for other in series.values())
+        labels.append(printable(name)[:MAX_LABEL_CHARACTERS] + size + ", by rate" * bool(levels[0].rate))
         everywhere += zip(xs, ys, strict=True)
         for x, y, level in found:
             remarks = [level.label] * (not by_load or bool(level.rate)) + [f"{level.failed} failed"] * bool(
                 level.failed
             )
             if remarks and len(series) <= MAX_SERIES_WITH_LABELS:
-                axes.annotate(", ".join(remarks), (x, y), (5, 5), textcoords="offset points", size=8, color=colour)
+                right, up, side = _CORNERS[number % len(_CORNERS)]
+                remark = ", ".join(remarks)
+                axes.annotate(remark, (x, y), (right, up), textcoords="offset points", ha=side, size=8, color=colour)
     if not everywhere:
         axes.text(0.5, 0.5, "No answer had two chunks to time", ha="center", transform=axes.transAxes)
     else:
         if not by_load and len(best := frontier(everywhere)) > 1:
             handles += axes.plot(*zip(*best, strict=True), color="#cccccc", linewidth=7, alpha=0.6, zorder=1)
             labels.append("frontier")
-        _scale(axes, everywhere, by_load)
+        _scale(axes, everywhere, by_load, {level.concurrency for levels in series.values() for level in levels})
         figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=9 if len(labels) < 25 else 6)
     workloads = {_workload(levels[0]) for levels in series.values()}
     subtitle = workloads.pop()[: 2 * MAX_LABEL_CHARACTERS] if len(workloads) == 1 else "models or lengths differ"
@@ -118,15 +124,15 @@ def _figure(plot: _Plot, series: Series) -> Figure:
     return figure
 
 
-def _scale(axes: Axes, points: list[tuple[float, float]], by_load: bool) -> None:
+def _scale(axes: Axes, points: list[tuple[float, float]], by_load: bool, concurrencies: set[int | None]) -> None:
     xs, ys = sorted({x for x, _ in points}), [y for _, y in points]
     plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
     if by_load:
         axes.set_xscale("log")
         axes.set_xlim(xs[0] / 1.25, xs[-1] * 1.25)
-        ticks = [xs[0]]
-        for x in xs:
-            if math.log(x / ticks[-1]) > math.log(xs[-1] / xs[0]) / 20:
+        ticks: list[float] = []
+        for x in sorted(xs, key=lambda x: x not in concurrencies):
+            if all(abs(math.log(x / tick)) > math.log(xs[-1] / xs[0]) / 20 for tick in ticks):
                 ticks.append(x)
         axes.set_xticks(ticks, [f"{tick:.0f}" if tick >= 100 else f"{tick:.2g}" for tick in ticks])
         axes.set_xticks([], minor=True)
