@@ -81,6 +81,7 @@ def test_a_name_selects_every_page_and_the_latest_of_each_file(fleet, monkeypatc
         (r"{m}_{n:\d+}.log", "Q4_K_7.log", {"m": "Q4_K", "n": 7}),
         ("{b}/v{v}.txt", "rocm/v3.10.txt", {"b": "rocm", "v": "3.10"}),
         ("{m}.log", "a__b.log", None),
+        ("{m}{depth=0}.log", "a.log", {"m": "a", "depth": 0}),
         ("(a)+{m}.log", "(a)+x.log", {"m": "x"}),
     ],
 )

@@ -1,7 +1,12 @@
 """What job files promise, through a real cluster."""
 
 import json
+import os
+import pty
+import select
 import shutil
+import signal
+import subprocess
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from benchfleet import InputError
+from tests.support.cluster import BENCHFLEET
+from tests.support.waiting import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "convert"
 
@@ -29,10 +36,36 @@ def test_a_sweep_prints_its_results_and_its_failures(fleet):
     """)  # noqa: E501
     done = fleet.cli("run", "table.toml")
     assert done.returncode == 1 and b"2 failed with user_error" in done.stderr and b"[8/8]" in done.stderr
-    assert b"27 t/s" in done.stdout and b"\x1b" not in done.stderr
+    assert b" 27 " in done.stdout and b"t/s" in done.stdout and b"\x1b" not in done.stderr
     records = fleet.client.jobs("table")
     assert [record.repeat for record in records] == [1] * 4 + [2] * 4
     assert [record.metrics[0].value for record in records if record.state == "succeeded"] == [10, 15, 27] * 2
+
+
+def test_the_bar_makes_way_for_the_question_after_ctrl_c(fleet):
+    ours, theirs = pty.openpty()
+    command = [*BENCHFLEET, "run", f"--server={fleet.url}", "--name=barred", "--repeat=2", "--", "sleep", "60"]
+    run = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"})
+    screen = bytearray()
+
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 65536))
+        return text in screen
+
+    try:
+        until(lambda: shows(b"0/2 done, 2 running, 0 failed, 0 retried"))
+        run.send_signal(signal.SIGINT)
+        until(lambda: shows(b"to go on? "))
+        assert b"[c]ancel" in screen and screen.endswith(b"to go on? ")
+        os.write(ours, b"c\n")
+        until(lambda: shows(b"2 cancelled"))
+        assert run.wait(30) == 1
+    finally:
+        run.kill()
+        run.wait()
+        os.close(ours)
+        os.close(theirs)
 
 
 def test_a_glob_is_expanded_on_the_node(cluster, tmp_path, monkeypatch):

@@ -1,8 +1,11 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from benchfleet import Client, InputError, ranges
+from benchfleet.jobfile import load_job
+from benchfleet_proto.spec import Precision
 from tests.support.cluster import json_lines
 
 
@@ -72,6 +75,14 @@ def test_new_cells_join_their_group_on_its_node(fleet):
     records = fleet.client.run(job, resume=True, set={"m": [*"bacd"], "n": ["1", "2"]})
     assert len(records) == 8 and {record.attempts[0].placement.code for record in records[4:]} == {"same_node"}
     assert len({(record.params["m"], record.attempts[0].nodes[0].node) for record in records}) == 4
+
+
+def test_a_cell_that_is_precise_enough_gets_no_more_repeats(fleet):
+    spec = load_job({"name": "steady", "command": "echo ::metric rate 5 t/s", "repeat": 10})
+    spec = replace(spec, precision=Precision(least=3, half_width=0.1))
+    first = fleet.client.run(spec)
+    receipt = fleet.client.submit(spec, resume=True)
+    assert (len(first), receipt.count) == (3, 0) and fleet.client.wait(receipt) == first
 
 
 def test_a_large_sweep_resumes(cluster):

@@ -5,7 +5,9 @@ import hashlib
 import os
 import random
 import shutil
+import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nats
@@ -19,7 +21,7 @@ from benchfleet_proto import subjects
 from benchfleet_proto.record import Artifact, AttemptRecord, NodeShare
 from benchfleet_proto.spec import ShippedFile
 from benchfleet_proto.transfer import CHUNK_BYTES, MAX_ARTIFACT_BYTES, MAX_SHIPPED_BYTES
-from tests.support.cluster import json_lines
+from tests.support.cluster import BENCHFLEET, json_lines
 from tests.support.waiting import until
 
 
@@ -84,6 +86,18 @@ def test_each_failed_attempt_keeps_its_artifacts(fleet):
         fleet.client.artifacts(record.id, attempt=7)
 
 
+def test_each_rank_of_a_cancelled_gang_has_its_own_artifacts(fleet):
+    write("in", b"rank ")
+    script = "(cat in; echo $NODE_RANK) >out; echo written; sleep 60"
+    receipt = fleet.client.submit({"command": script, "files": ["in"], "artifacts": ["out"]}, nodes=2)
+    until(lambda: all(fleet.client.logs(receipt, rank=rank) for rank in (0, 1)))
+    fleet.client.cancel(receipt)
+    fleet.client.wait(receipt)
+    fleet.client.artifacts(receipt)
+    texts = [Path(f"artifacts/{receipt.submission}/rank{rank}/out").read_text() for rank in (0, 1)]
+    assert texts == ["rank 0\n", "rank 1\n"]
+
+
 def test_no_artifact_comes_from_outside_the_folder(fleet, tmp_path):
     write("outside/private", b"x")
     Path("work").mkdir()
@@ -136,7 +150,13 @@ def test_transfers_ride_out_restarts(cluster):
     cluster.await_nodes("n1")
     data = write("big", noise(100 * CHUNK_BYTES))
     agent.freeze()
-    receipt = cluster.client.submit({"command": "mv big out; echo ran", "files": ["big"], "artifacts": ["out"]})
+    with ThreadPoolExecutor() as pool:
+        job = {"command": "mv big out; echo ran", "files": ["big"], "artifacts": ["out"]}
+        submitting = pool.submit(cluster.client.submit, job)
+        until(lambda: stream_state(cluster, subjects.FILES_STREAM).messages)
+        cluster.broker.kill()
+        cluster.broker.start()
+        receipt = submitting.result()
     agent.thaw()
 
     def restart_everything():
@@ -154,6 +174,27 @@ def test_transfers_ride_out_restarts(cluster):
     assert (record.state, len(record.attempts), cluster.client.logs(receipt)) == ("succeeded", 1, b"ran\n")
     assert Path(cluster.client.artifacts(receipt)[0].file).read_bytes() == data
     until(lambda: not [*(agent.state_dir / "attempts").iterdir(), *(agent.state_dir / "scratch").iterdir()])
+
+
+def test_a_job_that_is_adopted_keeps_its_files(cluster, tmp_path):
+    controller = cluster.add_controller()
+    cluster.add_agent("n1")
+    cluster.await_nodes("n1")
+    data = write("in", b"shipped")
+    script = f"echo waiting; until test -e {tmp_path}/go; do sleep 0.05; done; cp in out"
+    job = cluster.client.submit({"command": script, "files": ["in"], "artifacts": ["out"]}).submission
+    until(lambda: cluster.client.logs(job))
+    controller.kill()
+    cluster.broker.kill()
+    shutil.rmtree(cluster.broker.store)
+    cluster.broker.start()
+    controller.start()
+    cluster.await_nodes("n1")
+    until(cluster.client.jobs)
+    write("go", b"")
+    records = cluster.client.wait(job) + cluster.client.wait(cluster.client.retry(job))
+    assert records[0].attempts[0].placement.code == "adopted"
+    assert [Path(saved.file).read_bytes() for saved in cluster.client.artifacts(records)] == [data, data]
 
 
 def test_full_stores_drop_the_oldest_but_not_what_jobs_need(cluster):
@@ -183,6 +224,21 @@ def test_full_stores_drop_the_oldest_but_not_what_jobs_need(cluster):
     assert [record.state for record in cluster.client.wait(waiting, last)] == ["succeeded"] * 2
     done = cluster.cli("artifacts", first.submission)
     assert done.returncode == 1 and b"no longer stored" in done.stderr
+
+
+def test_the_roles_of_a_secured_cluster_allow_every_transfer():
+    def cli(*arguments):
+        return subprocess.run([*BENCHFLEET, *arguments], capture_output=True, check=True, timeout=90).stdout
+
+    data = write("in/a.log", b"::metric rate 1 t/s\n")
+    write("job.toml", b'command = "true"\nfiles = ["in"]\nartifacts = ["in"]\nresources.gpus = 0')
+    try:
+        cli("run", "job.toml")
+        assert Path(cli("artifacts", "job").decode().strip()).read_bytes() == data
+        cli("import", "in", "--name=old", "--pattern={model}.log")
+        assert cli("logs", "old") == data
+    finally:
+        cli("down")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run jobs as another user")

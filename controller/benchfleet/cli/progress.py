@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from benchfleet import AsyncClient, ranges
 from benchfleet.cli.job_text import headline, params_text
@@ -12,6 +13,9 @@ from benchfleet.client.selectors import Selector
 from benchfleet_proto.api import Progress, Receipt
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import format_duration
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
 
 MAX_JOBS_FOR_A_LINE_EACH = 1000
 PLAIN_LINE_SECONDS = 10.0
@@ -56,13 +60,25 @@ class SweepView:
         self._client = client
         self._selectors = selectors
         self._shown: set[int] = set()
+        self._bars: list[Bar] = []
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Take the bar off the screen, where it would draw over a question."""
+        for bar in self._bars:
+            bar.stop()
+        try:
+            yield
+        finally:
+            for bar in self._bars:
+                bar.start()
 
     async def wait(self) -> list[JobRecord]:
         wanted = await self._client.resolve(*self._selectors)
         tally = Tally(ranges.count(wanted))
         if tally.total == 1:
             return await self._client.wait(wanted[0][0])
-        with _bar(tally) if sys.stderr.isatty() else _lines(tally) as show:
+        with _bar(tally, self._bars) if sys.stderr.isatty() else _lines(tally) as show:
 
             def update(progress: Progress) -> None:
                 tally.update(progress)
@@ -96,7 +112,7 @@ def _lines(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
 
 
 @contextlib.contextmanager
-def _bar(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
+def _bar(tally: Tally, bars: "list[Bar]") -> Iterator[Callable[[JobRecord | None], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, TextColumn
     from rich.progress import Progress as Bar
@@ -109,7 +125,11 @@ def _bar(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
 
         def show(record: JobRecord | None) -> None:
             bar.update(task, completed=len(tally.records), description=tally.text)
-            if record and record.state == "failed" and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
+            if record and record.state == "failed" and bar.live.is_started and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
                 bar.console.print(printable(_job_line(record)), markup=False, highlight=False, emoji=False)
 
-        yield show
+        bars.append(bar)
+        try:
+            yield show
+        finally:
+            bars.remove(bar)

@@ -13,12 +13,16 @@ _EXAMPLE = "write it like '{model}__{backend}__fa{fa}.log'"
 
 
 class NamePattern:
-    """`{key}` takes some text, `{key:REGEX}` what that matches, and `*` any text that is of no interest."""
+    """`{key}` takes some text, `{key:REGEX}` what that matches, and `*` any text that is of no interest.
+
+    `{key=value}` takes no text, and sets a parameter that the name leaves unsaid.
+    """
 
     def __init__(self, text: str) -> None:
         text = text.strip()
         self.has_folders = "/" in text
-        self._keys: list[str] = []
+        self._keys: dict[str, str] = {}
+        """With its fixed value, if it has one."""
         if not 0 < len(text) <= MAX_PATTERN_CHARACTERS or not text.isprintable():
             raise InputError(f"--pattern takes 1 to {MAX_PATTERN_CHARACTERS} printable characters; {_EXAMPLE}")
         parts = re.split(r"(\{[^{}]*\}|\*)", text)
@@ -33,16 +37,18 @@ class NamePattern:
     def params(self, path: str) -> Params | None:
         """`path` is relative to the folder. A pattern without a slash looks only at its last part."""
         match = self._expression.fullmatch(path if self.has_folders else path.rpartition("/")[2])
-        return {key: typed(match.group(key)) for key in self._keys} if match else None
+        return {key: typed(value or match.group(key)) for key, value in self._keys.items()} if match else None
 
     def _field(self, part: str) -> str:
         if part == "*":
             return "[^/]*?"
         key, _, expression = part[1:-1].partition(":")
-        key = key.strip()
+        key, _, value = map(str.strip, key.partition("="))
         if not (key.isascii() and key.isidentifier()) or key in self._keys:
             raise InputError(f"--pattern: {part} needs a name of its own, of letters, digits and _; {_EXAMPLE}")
-        self._keys.append(key)
+        self._keys[key] = value and (f"{value}:{expression}" if expression else value)
+        if value:
+            return ""
         # A field never takes the doubled underscore that parts fields, so a name with one field more does not match.
         return f"(?P<{key}>{expression or '_?[^/_]+?(?:_[^/_]+?)*?'})"
 

@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from benchfleet import ranges
+from benchfleet.scheduler import precision
 from benchfleet.scheduler.expansion import jobs_of, pinned_params, positions, same_node_group
 from benchfleet.scheduler.facts import Submitted
 from benchfleet.scheduler.state import State
 from benchfleet.service.index import Index, pack_submission
 from benchfleet_proto.api import Pin
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.record import Reason
+from benchfleet_proto.record import Metric, Reason
 from benchfleet_proto.spec import Condition, JobSpec, Param, Params, Resources, param_text
 from benchfleet_proto.units import KIB
 
@@ -44,6 +45,7 @@ class _Outcome(msgspec.Struct):
     reason: Reason | None = None
     attempts: list[_Attempt] = []
     params: Params = {}
+    metrics: list[Metric] = []
 
     @property
     def is_settled(self) -> bool:
@@ -96,12 +98,14 @@ async def resumed(state: State, index: Index, draft: Submitted, rerun: Condition
     await search.list_cells(rerun)
     await search.reuse_jobs()
     await search.reuse_imports()
+    await search.close_precise_cells()
     submitted = replace(
         draft,
         count=draft.count - len(search.skipped),
         skipped=ranges.ranges_of(search.skipped),
         reused=ranges.ranges_of(search.reused),
         bound=search.bound,
+        samples=search.samples,
     )
     if max(len(pack_submission(submitted)), len(msgspec.json.encode(submitted.reused))) > MAX_MESSAGE_BYTES:
         raise InputError(f"the {len(search.reused):,} jobs to reuse are too scattered to list; split the sweep")
@@ -113,6 +117,7 @@ class _Search:
         self.skipped: list[int] = []
         self.reused: set[int] = set()
         self.bound: dict[str, str] = {}
+        self.samples: dict[str, precision.Samples] = {}
         self._state, self._index, self._draft = state, index, draft
         self._open: dict[_CellKey, tuple[Params, dict[int, int]]] = {}
         """For each cell that still lacks jobs: its parameters, and the position of each repeat."""
@@ -144,13 +149,16 @@ class _Search:
                 continue
             as_strict = _strictness(old.spec) == _strictness(spec)
             unpublished = {record.id: record for record in self._state.results.items if record.submission == old.id}
+            going_on = self._state.submissions.get(old.id)
+            spare = {job.id: job for cell in going_on.cells.values() for job in cell.spare} if going_on else {}
             async for job, (repeat, params, pin) in _paced(jobs_of(old)):
                 if job in replaced and old.retry_of:
                     replaced.add(old.retry_of)
                 if job in replaced or (key := _key(params, pin)) not in self._open:
                     continue
                 group = same_node_group(spec, params)
-                if live := self._state.jobs.get(job):
+                outcome = None
+                if live := self._state.jobs.get(job) or spare.get(job):
                     # Cancelling this submission cancels what it reuses, which must not reach another owner's jobs.
                     if live.cancelled_by is not None or old.origin.owner != self._draft.origin.owner:
                         continue
@@ -160,7 +168,7 @@ class _Search:
                     if not (outcome and outcome.is_settled and (as_strict or outcome.state == "succeeded")):
                         continue
                     node = outcome.attempts[-1].nodes[0].node if outcome.attempts else None
-                self._take(key, repeat, job)
+                self._take(key, repeat, job, outcome)
                 if old.retry_of:
                     replaced.add(old.retry_of)
                 if group is not None and node:
@@ -187,7 +195,18 @@ class _Search:
             async for cell, (params, repeats) in _paced(list(self._open.items())):
                 for texts in product(*(sorted(_spellings(params[key])) if key in params else () for key in keys)):
                     while repeats and by_texts.get(texts):
-                        self._take(cell, 1, by_texts[texts].pop())
+                        job = by_texts[texts].pop()
+                        self._take(cell, 1, job, self._outcome(job, unpublished.get(job)))
+
+    async def close_precise_cells(self) -> None:
+        """A cell that is precise enough needs no more repeats. The others go on from what they have measured."""
+        wanted, measured, self.samples = self._draft.spec.precision, self.samples, {}
+        async for params, repeats in _paced(self._open.values()):
+            if wanted and (samples := measured.get(key := precision.cell_key(params))):
+                if precision.is_precise(samples, wanted):
+                    self.skipped += repeats.values()
+                else:
+                    self.samples[key] = samples
 
     def _earlier(self) -> Iterator[Submitted]:
         name = self._draft.spec.name
@@ -203,8 +222,11 @@ class _Search:
         record = unpublished or next((record for record in reversed(self._state.results.items) if record.id == job), 0)
         return msgspec.convert(record, _Outcome, from_attributes=True) if record else None
 
-    def _take(self, cell: _CellKey, repeat: int, job: int) -> None:
-        repeats = self._open[cell][1]
+    def _take(self, cell: _CellKey, repeat: int, job: int, outcome: _Outcome | None) -> None:
+        params, repeats = self._open[cell]
+        if outcome and self._draft.spec.precision:
+            key = precision.cell_key(params)
+            self.samples[key] = precision.with_sample(self.samples.get(key, {}), outcome.metrics)
         self.skipped.append(repeats.pop(repeat if repeat in repeats else next(iter(repeats))))
         self.reused.add(job)
         if not repeats:

@@ -149,6 +149,9 @@ class Term:
 
     def _hear_report(self, message: Msg) -> None:
         node, report = subjects.sender(message.subject), _decode_report(message.data)
+        known = self._core.state.fleet.nodes.get(node)
+        if known and known.session not in (None, report.session):
+            return  # Not the agent that has the name. Should it win, it says all this again.
         self._core.hear_report(node, report.session, report.sequence)
         for item in report.items:
             if isinstance(item, GlobResult):
@@ -201,6 +204,9 @@ class Term:
 
     async def _echo_for_ever(self) -> None:
         while not self._connection.closed.is_set():
+            # A beat queues behind its agent's log chunks, so silence counts only while the log stream answers.
+            if any(node.overdue and not node.lost for node in self._core.state.fleet.nodes.values()):
+                await jetstream.stream_info(self._connection.nats, subjects.LOGS_STREAM)
             await self._connection.send(subjects.ECHO, self._echo_id + repr(time.monotonic()).encode())
             await asyncio.sleep(self._core.liveness.echo_seconds)
         raise ConnectionError("the broker closed the connection")

@@ -14,6 +14,7 @@ from benchfleet_proto.record import JobRecord
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
+    from benchfleet.cli.progress import SweepView
 
 EXAMPLES = [
     "benchfleet run -- llama-bench -m model.gguf",
@@ -33,6 +34,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
+    from benchfleet.cli.progress import SweepView
+
     if args.dry_run:
         return await submitting.dry_run(client, args)
     # From before the submission, so that no signal can leave a job behind unnoticed.
@@ -40,10 +43,12 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         receipt = await submitting.submit(client, args)
         say(submitting.queued_text(receipt))
         what = f"job {receipt.submission}" if receipt.count == 1 and not receipt.reused else f"@{receipt.submission}"
-        following = asyncio.ensure_future(_follow(client, receipt, args.json))
+        view = SweepView(client, receipt)
+        following = asyncio.ensure_future(_follow(client, receipt, view, args.json))
         try:
             while (number := await _signal_or_end(signals, following)) is not None:
-                choice = await interrupts.choose(number, signals, what)
+                with view.hidden():
+                    choice = await interrupts.choose(number, signals, what)
                 if choice == "detach":
                     say(f"{what} goes on; `benchfleet wait @{receipt.submission}` waits for it")
                     return 0
@@ -58,12 +63,11 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
     return outcome.report(records, args.json)
 
 
-async def _follow(client: "AsyncClient", receipt: Receipt, as_json: bool) -> list[JobRecord]:
+async def _follow(client: "AsyncClient", receipt: Receipt, view: "SweepView", as_json: bool) -> list[JobRecord]:
     from benchfleet.cli.job_view import follow_job
-    from benchfleet.cli.progress import SweepView
 
     if receipt.count != 1 or receipt.reused:
-        return await SweepView(client, receipt).wait()
+        return await view.wait()
     try:
         return await follow_job(client, receipt.submission, (sys.stderr if as_json else sys.stdout).buffer)
     except BrokenPipeError:
