@@ -1,6 +1,7 @@
 """The job record: what `--json` prints and what subscribers receive. Programs rely on these names."""
 
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -138,4 +139,10 @@ class JobRecord(Struct, frozen=True, kw_only=True):
 
 
 def timestamp(unix_seconds: float) -> str:
-    return datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    seconds, milliseconds = divmod(int(unix_seconds * 1000), 1000)
+    return f"{_whole_seconds(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=1)
+def _whole_seconds(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

@@ -65,7 +65,8 @@ def check_invariants(state):
     assert not any(job.line and job.attempt for job in state.jobs.values())
     for node in state.fleet.nodes.values():
         assert (node.reservation is None) or node.name in node.reservation.line.reserved
-        assert (node.bucket is not None) == node.in_service
+    indexed = sorted(name for bucket in state.fleet.buckets() for name in bucket)
+    assert indexed == sorted(name for name, node in state.fleet.nodes.items() if node.in_service)
 
 
 class Bench:

@@ -30,10 +30,13 @@ class Context:
         self.effects = Effects()
         self.unix_time = 0.0
         """Only ever shown, never compared."""
+        self._formatted = -1.0, ""
 
     @property
     def time(self) -> str:
-        return timestamp(self.unix_time)
+        if self._formatted[0] != self.unix_time:
+            self._formatted = self.unix_time, timestamp(self.unix_time)
+        return self._formatted[1]
 
     def decide(self, fact: Fact) -> None:
         self.state.apply(fact)

@@ -1,7 +1,7 @@
 """Nodes, what occupies them, and an index of them by what they have free."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -74,7 +74,10 @@ class Node:
     """Sound, and neither drained nor foreign."""
     taken: frozenset[int] = frozenset()
     has_room: bool = False
-    bucket: Hashable = None
+    spare: int = -1
+    """How many sound GPUs are not taken, or -1 if there is no room."""
+    place: tuple[int, Hashable] | None = None
+    """In the fleet's index."""
 
     def __post_init__(self) -> None:
         self.take_inventory(self.inventory, self.digest)
@@ -106,12 +109,12 @@ class Node:
 class Fleet:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self.buckets: dict[Hashable, dict[str, Node]] = {}
-        """Nodes in service, grouped so that one can stand for all of its group."""
         self.changed: dict[str, Node] = {}
         """Nodes that may now start a job that they could not."""
         self.reshaped = False
         """What the fleet could run at all has changed."""
+        self._levels: dict[int, dict[Hashable, dict[str, Node]]] = {}
+        self._unsorted: dict[Node, None] = {}
         self._with_gpus: set[str] = set()
         self._named: dict[tuple[str, ...], dict[str, Node]] = {}
 
@@ -157,25 +160,40 @@ class Fleet:
         self.reindex(node)
 
     def reindex(self, node: Node) -> None:
-        tenants = node.tenants.values()
-        node.taken = frozenset(gpu for tenant in tenants for gpu in tenant.gpus)
-        if node.paused:
-            node.taken |= {gpu for gpu in node.paused if gpu is not None}
-        node.has_room = (
-            len(tenants) < node.inventory.slots
-            and not (None in node.paused or node.overdue)
-            and not any(tenant.exclusive for tenant in tenants)
-        )
-        bucket = _bucket(node)
-        if bucket == node.bucket:
+        taken, alone = {gpu for gpu in node.paused if gpu is not None}, False
+        for tenant in node.tenants.values():
+            taken.update(tenant.gpus)
+            alone = alone or tenant.exclusive
+        node.taken = frozenset(taken)
+        node.has_room = len(node.tenants) < node.inventory.slots and not (alone or node.overdue or None in node.paused)
+        node.spare = len(node.sound - taken) if node.has_room else -1
+        self._unsorted[node] = None
+
+    def buckets(self, spare: int | None = None) -> Iterator[dict[str, Node]]:
+        """Nodes in service, grouped so that one can stand for its group; the emptiest first.
+
+        With `spare`, only those that have a slot and that many GPUs untaken.
+        """
+        if self._unsorted:
+            unsorted, self._unsorted = self._unsorted, {}
+            for node in unsorted:
+                self._sort(node)
+        for level in sorted(self._levels, reverse=True):
+            if spare is None or level >= spare:
+                yield from self._levels[level].values()
+
+    def _sort(self, node: Node) -> None:
+        place = (node.spare, _bucket(node)) if node.in_service else None
+        if place == node.place:
             return
-        if node.bucket is not None:
-            del self.buckets[node.bucket][node.name]
-            if not self.buckets[node.bucket]:
-                del self.buckets[node.bucket]
-        if bucket is not None:
-            self.buckets.setdefault(bucket, {})[node.name] = node
-        node.bucket = bucket
+        if node.place:
+            level, bucket = self._levels[node.place[0]], node.place[1]
+            del level[bucket][node.name]
+            if not level[bucket]:
+                del level[bucket]
+        if place:
+            self._levels.setdefault(place[0], {}).setdefault(place[1], {})[node.name] = node
+        node.place = place
 
 
 def is_named(name: str, patterns: tuple[str, ...]) -> bool:
@@ -189,8 +207,6 @@ def _has_gpus(node: Node) -> bool:
 
 
 def _bucket(node: Node) -> Hashable:
-    if not node.in_service:
-        return None
     if node.reservation or node.holds["drained"] or node.inventory.driver_problem or node.condition.foreign:
         return node.name
-    return node.shape, node.usable, node.taken, node.has_room, not node.tenants, tuple(node.inventory.labels.items())
+    return node.shape, node.usable, node.taken, not node.tenants, tuple(node.inventory.labels.items())

@@ -104,6 +104,9 @@ class Liveness:
                 del node.contenders[next(iter(node.contenders))]
             node.contenders[beat.session] = context.state.now
             context.order_session(node.name, node.session, Probe())
+            # Until the first agent answers, new jobs might go to one that is dead.
+            node.overdue = True
+            context.state.fleet.reindex(node)
         elif node.heard > since:
             reason = f"another agent, at {node.inventory.address}, already runs as {node.name!r}"
             reason += "; give this one another --node"

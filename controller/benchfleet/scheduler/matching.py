@@ -25,17 +25,18 @@ def scope(fleet: Fleet, need: Need) -> dict[str, Node]:
     return fleet.named(need.on) if need.on else fleet.nodes
 
 
-def candidates(fleet: Fleet, need: Need) -> Iterator[Node]:
-    """Enough nodes to stand for all that admit the job."""
-    if need.pin or need.on:
-        yield from admitting(fleet, need, scope(fleet, need).values())
-        return
+def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[Node]:
+    """Enough nodes to stand for all that admit the job. With `spare`, only those with a slot and that many GPUs."""
     tried = dict(need.tried)
-    for bucket in list(fleet.buckets.values()):
-        if _admits_kind(fleet, need, next(iter(bucket.values()))):
-            others = (node for node in bucket.values() if node.name not in tried and _admits_this(need, node))
-            yield from list(islice(others, need.nodes))
-    yield from admitting(fleet, need, (fleet.nodes[name] for name in tried))
+    if need.pin or need.on:
+        singly: Iterable[Node] = scope(fleet, need).values()
+    else:
+        singly = (fleet.nodes[name] for name in tried)
+        for bucket in fleet.buckets(spare):
+            if _admits_kind(fleet, need, next(iter(bucket.values()))):
+                others = (node for node in bucket.values() if node.name not in tried and _admits_this(need, node))
+                yield from islice(others, need.nodes)
+    yield from admitting(fleet, need, (node for node in singly if spare is None or node.spare >= spare))
 
 
 def admitting(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> Iterator[Node]:
@@ -115,7 +116,7 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
 
 
 def has_labels(need: Need, node: Node) -> bool:
-    return all(node.inventory.labels.get(key) == value for key, value in need.labels)
+    return not need.labels or all(node.inventory.labels.get(key) == value for key, value in need.labels)
 
 
 def _has_disk(need: Need, node: Node) -> bool:

@@ -14,6 +14,9 @@ from benchfleet.scheduler.needs import Need
 from benchfleet.scheduler.queue import Line, Queue
 from benchfleet_proto.api import Pin
 
+MAX_NODES_TRIED_SINGLY = 32
+"""With more changed nodes than this, going through the fleet's index is quicker."""
+
 Placement = list[tuple[Node, Choice]]
 """By rank."""
 
@@ -56,54 +59,59 @@ class Planner:
             negated_priority, _, _, owner = heapq.heappop(turns)
             own = by_owner[-negated_priority, owner]
             _, line = heapq.heappop(own)
-            # A reservation that was released in this round is offered in this order too.
-            if self._try(line, None if line in fresh else changed | self._fleet.changed, now):
+            if self._try(line, None if line in fresh else changed, now):
                 self._last_turn[owner] = next(self._counter)
                 if line.jobs:
-                    fresh[line] = None
                     heapq.heappush(own, (line.head.id, line))
             if own:
                 heapq.heappush(turns, (negated_priority, self._last_turn.get(owner, 0), own[0][0], owner))
 
     def _try(self, line: Line, changed: dict[str, Node] | None, now: float) -> bool:
+        """`changed` holds the only nodes on which the line may have a new chance. None means any."""
         fleet = self._fleet
-        if at_parallel_limit(line):
+        if line.submission and at_parallel_limit(line):
             reservations.release(fleet, line)
             return False
         need = effective_need(fleet, line)
-        if changed is None or need.nodes > 1:
-            nodes = list(matching.candidates(fleet, need))
-        else:
-            nodes = list(matching.admitting(fleet, need, changed.values()))
-        if line.submission and line.group is not None and not need.pin:
-            others = line.submission.group_needs[line.group]
-            if len(others) > 1 and (fitting := _fitting_all(fleet, need, others)):
-                nodes = fitting
-        if placement := self._best(line, need, nodes, now):
+        spare = matching.gpus_needed(fleet, need).count
+        if changed is not None and fleet.changed:
+            # A reservation that was released in this round is offered in this order too.
+            changed = changed | fleet.changed
+        if changed is None or need.nodes > 1 or len(changed) > MAX_NODES_TRIED_SINGLY:
+            nodes = list(matching.candidates(fleet, need, spare))
+        elif nodes := [node for node in changed.values() if node.spare >= spare]:
+            nodes = list(matching.admitting(fleet, need, nodes))
+        if nodes and (placement := self._best(line, need, list(_fit_for_group(fleet, line, need, nodes)), now)):
             line.ticket = None
             reservations.release(fleet, line)
             self._start(line.head, placement)
             return True
-        if line.ticket is None:
+        newly_blocked = line.ticket is None
+        if newly_blocked:
             line.ticket = next(self._counter)
-        if any(need.pin and name != need.pin.node for name in line.reserved):
+        if need.pin and line.reserved not in ((), (need.pin.node,)):
             reservations.release(fleet, line)
-        if not need.is_small and not line.reserved:
-            reservations.reserve(fleet, self._queue, line, need, nodes, now)
+        if not line.reserved and not need.is_small:
+            anywhere = changed is None or newly_blocked or need.nodes > 1
+            offered = (
+                matching.candidates(fleet, need)
+                if anywhere
+                else matching.admitting(fleet, need, (changed or {}).values())
+            )
+            reservations.reserve(fleet, self._queue, line, need, _fit_for_group(fleet, line, need, offered), now)
         return False
 
     def _best(self, line: Line, need: Need, nodes: list[Node], now: float) -> Placement | None:
         gpus, tried = matching.gpus_needed(self._fleet, need), dict(need.tried)
         options = []
         for node in nodes:
-            if not node.has_room or (need.exclusive and node.tenants):
+            if need.exclusive and node.tenants:
                 continue
             free = reservations.unreserved(node, line, matching.eligible_gpus(need, node) - node.taken, now)
             if free is None:
                 continue
             if choice := node.shape.choose(gpus, free, avoid=frozenset(tried.get(node.name, ()))):
-                best_fit = len(node.usable - node.taken)
-                options.append(((choice.key, node.name in tried, best_fit, node.name), node, choice))
+                options.append(((choice.key, node.name in tried, node.spare, node.name), node, choice))
         options.sort(key=lambda option: option[0])
         ranked = [(node, choice) for _, node, choice in options]
         return ranked[:1] if need.nodes == 1 else _gang(ranked, need.nodes)
@@ -124,10 +132,16 @@ def effective_need(fleet: Fleet, line: Line) -> Need:
     return matching.attainable(fleet, need)
 
 
-def _fitting_all(fleet: Fleet, need: Need, others: set[Need]) -> list[Node]:
-    """The first job of a `same_node` group chooses for them all, so the largest must fit too."""
-    nodes = matching.candidates(fleet, need)
-    return [node for node in nodes if all(matching.fits_when_idle(fleet, other, node) for other in others)]
+def _fit_for_group(fleet: Fleet, line: Line, need: Need, nodes: Iterable[Node]) -> Iterable[Node]:
+    """The first job of a `same_node` group chooses for them all, so the largest must fit too, if it fits anywhere."""
+    if line.submission is None or line.group is None or need.pin:
+        return nodes
+    needs = line.submission.group_needs[line.group]
+
+    def fits_all(node: Node) -> bool:
+        return all(matching.fits_when_idle(fleet, other, node) for other in needs)
+
+    return filter(fits_all, nodes) if len(needs) > 1 and any(map(fits_all, matching.candidates(fleet, need))) else nodes
 
 
 def _gang(ranked: Placement, size: int) -> Placement | None:

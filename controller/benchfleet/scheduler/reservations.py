@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 from benchfleet.scheduler.fleet import Fleet, Node, Reservation
 from benchfleet.scheduler.matching import eligible_gpus, gpus_needed
 from benchfleet.scheduler.needs import Need
 from benchfleet.scheduler.queue import Line, Queue
 from benchfleet_proto.messages import KILL_GRACE_SECONDS
+
+OFFERS_COMPARED = 4
+"""The emptiest nodes come first. A job that has reserved one node may still start on any other."""
 
 
 def unreserved(node: Node, line: Line, free: frozenset[int], now: float) -> frozenset[int] | None:
@@ -27,12 +31,13 @@ def unreserved(node: Node, line: Line, free: frozenset[int], now: float) -> froz
 
 def reserve(fleet: Fleet, queue: Queue, line: Line, need: Need, nodes: Iterable[Node], now: float) -> None:
     """Reserve where the job could start soonest: on as many nodes as it needs, or on none."""
-    offers = [
+    possible = (
         (offer, node)
         for node in nodes
         if (node.reservation is None or line.outranks(node.reservation.line))
         and (offer := _soonest(fleet, line, need, node, now))
-    ]
+    )
+    offers = list(islice(possible, OFFERS_COMPARED if need.nodes == 1 else None))
     offers.sort(key=lambda pair: (pair[0].starts_by, len(pair[0].gpus & pair[1].taken), bool(pair[1].reservation)))
     by_vendor: dict[str | None, list[tuple[Reservation, Node]]] = {}
     for offer, node in offers:
