@@ -24,7 +24,7 @@ LOG_SCALE_RATIO = 50
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # safe for colour blindness
 _MARKERS = "os^Dv<"
 # Where series meet, their labels take different corners.
-_CORNERS = ((5, 5, "left"), (-5, -12, "right"), (5, -12, "left"), (-5, 5, "right"))
+_CORNERS = ((5, 5, "left"), (-5, -12, "right"), (5, 14, "left"), (-5, -21, "right"))
 
 Reading = Callable[[Level], float | None]
 
