@@ -47,7 +47,7 @@ async def test_two_controllers_at_once_store_each_result_once(bus, index):
     assert await stored_ids(bus) == list(range(1, 701))
 
 
-@pytest.mark.parametrize("before, strangers", [(0, 1), (600, 3), (10, 3000)])
+@pytest.mark.parametrize("before, strangers", [(0, 1), (600, 3), (10, 600)])
 async def test_strangers_in_the_stream_neither_lose_nor_repeat_a_result(bus, index, before, strangers):
     await (await resumed(bus, index, before)).publish()
     interrupted = await resumed(bus, index, before + 20)

@@ -62,14 +62,17 @@ class BrokerCluster:
         self.servers = {}
         for number, port in enumerate(ports):
             routes = ", ".join(f'"nats://127.0.0.1:{other}"' for other in ports if other != port)
-            # With pooled routes, servers that started within milliseconds of each other once failed to form a cluster.
-            group = f'cluster {{ name: test, listen: "127.0.0.1:{port}", pool_size: -1, routes: [{routes}] }}'
+            group = f'cluster {{ name: test, listen: "127.0.0.1:{port}", routes: [{routes}] }}'
             self.servers[f"s{number}"] = Broker(folder / f"s{number}", f"server_name: s{number}\n{group}", binary)
         self.url = ",".join(server.url for server in self.servers.values())
 
     def start(self):
-        for server in self.servers.values():
+        # 2.10.27 can leave one of two servers out for good if both join its first leader at the same moment.
+        *founders, last = self.servers.values()
+        for server in founders:
             server.start()
+        until(lambda: all("metadata leader" in (server.folder / "nats.log").read_text() for server in founders))
+        last.start()
         return self
 
     def kill(self):

@@ -7,6 +7,7 @@ from nats.aio.client import Client
 
 CALL_SECONDS = 5.0
 
+NO_PEERS = 10005
 NO_MESSAGE = 10037
 NO_ROOM = (10023, 10047)
 NAME_IN_USE = 10058

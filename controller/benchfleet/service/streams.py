@@ -48,6 +48,9 @@ async def ensure_streams(client: Client, settings: Settings) -> None:
             if error.code in jetstream.NO_ROOM and "max_bytes" in chosen:
                 size = format_size(settings.log_storage or 0)
                 raise InputError(f"the broker has no room for {size} of logs; lower --log-storage") from error
+            if error.code == jetstream.NO_PEERS:
+                fix = "start the other servers, or if all run, restart them one by one; --replicas 1 needs only one"
+                raise UnreachableError(f"the NATS cluster cannot place {name} ({error}); {fix}") from error
             if error.code == jetstream.NOT_CLUSTERED:
                 raise InputError("--replicas above 1 needs a cluster of NATS servers; leave it out") from error
             raise
