@@ -26,6 +26,7 @@ from benchfleet_agent.outcomes import make_exit
 from benchfleet_agent.planning import Planner, free_port
 from benchfleet_agent.shipping import Shipper
 from benchfleet_agent.state import StateFolder
+from benchfleet_agent.telemetry import Recorder
 from benchfleet_proto.messages import (
     Assign,
     CheckHealth,
@@ -83,6 +84,7 @@ class Attempts:
     ) -> None:
         self.held: dict[str, Attempt] = {}
         self.shipper = Shipper(state, config.node, tasks, self.report)
+        self.recorder = Recorder(monitor)
         self._state = state
         self._monitor = monitor
         self._health = health
@@ -106,6 +108,7 @@ class Attempts:
             if record := stored.read_record(self._state, token):
                 attempt = self._hold(record)
                 self.shipper.restore(attempt)
+                self.recorder.adopt(token, record.assignment.gpus, record.gpu_mark)
                 if token not in kept:
                     self._recover(attempt)
         for path in stored.leftovers(self._state, {*self.held, *kept}):
@@ -205,6 +208,7 @@ class Attempts:
             return
         record.gpu_mark = self._monitor.mark(gpus) if gpus else ""
         plan = self.planner.plan(record, self._monitor.environment(gpus), self._monitor.cpus(gpus) if gpus else None)
+        self.recorder.start(attempt.token, gpus)
         keeper.tokens.add(attempt.token)
         keeper.send(type="start", plan=plan, record=msgspec.json.encode(record).decode())
 
@@ -312,14 +316,12 @@ class Attempts:
         ending = make_exit(attempt.record, outcome, self._state, has_health=bool(self._health.command))
         if any(evidence.category == "disk_full" for evidence in ending.evidence):
             self._outbox.beat()
-        if attempt.record.assignment.gpus or attempt.record.assignment.spec.artifacts:
-            self._tasks.create_task(self._complete_exit(attempt, ending))
-        else:
-            attempt.exit = ending
-            self.report(attempt)
+        self._tasks.create_task(self._complete_exit(attempt, ending))
 
     async def _complete_exit(self, attempt: Attempt, ending: Exit) -> None:
         assignment = attempt.record.assignment
+        observed = await self.recorder.finish(attempt.token)
+        ending = msgspec.structs.replace(ending, **observed._asdict())
         if assignment.gpus:
             evidence = await self._monitor.evidence(assignment.gpus, attempt.record.gpu_mark)
             ending = msgspec.structs.replace(ending, evidence=evidence + ending.evidence)

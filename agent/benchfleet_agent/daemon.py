@@ -109,6 +109,7 @@ class Daemon:
             self._send(),
             self._health.mend(),
             self._monitor.watch(self._take_inventory),
+            self._attempts.recorder.watch(),
             notify.watchdog(),
         ):
             self._tasks.create_task(work)
@@ -246,6 +247,7 @@ class Daemon:
             inventory=None if self._welcome else self._inventory,
             condition=Condition(foreign=self._monitor.foreign, faults=self._monitor.faults, problem=problem),
             disk_free=disk_free,
+            load=self._attempts.recorder.load(),
             attempts=[attempt.held() for attempt in self._attempts.held.values()],
         )
 
