@@ -194,6 +194,8 @@ class Status(Struct, frozen=True, kw_only=True):
     nodes_heard: list[str]
     """Nodes that have sent a beat to this controller and are not lost."""
     dropped_messages: int
+    unpublished: int = 0
+    """Results that are in the journal, and not yet in their stream."""
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):

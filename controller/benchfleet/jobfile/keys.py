@@ -17,11 +17,20 @@ from benchfleet.jobfile.kinds import (
     Size,
     Text,
     Word,
+    as_number,
     read_table,
 )
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, shown, suggestion
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
-from benchfleet_proto.spec import MAX_ATTEMPTS, MAX_GANG_NODES, MAX_JOBS_PER_SUBMISSION, NAME_PATTERN, LinkLimit
+from benchfleet_proto.spec import (
+    MAX_ADAPTIVE_REPEATS,
+    MAX_ATTEMPTS,
+    MAX_GANG_NODES,
+    MAX_JOBS_PER_SUBMISSION,
+    NAME_PATTERN,
+    LinkLimit,
+    Precision,
+)
 
 MAX_GPUS = 1024
 REFERENCE = re.compile(r"\$\{([^{}]+)\}")
@@ -148,6 +157,43 @@ class Gpus(Kind):
         return {"anyOf": [*GpuCount().schema()["anyOf"], self.RANGE.schema()]}
 
 
+class Share(Kind):
+    def read(self, value: object, path: KeyPath) -> float:
+        text = str(value).strip()
+        number = as_number(text.removesuffix("%"))
+        share = None if number is None else number / 100 if text.endswith("%") else number
+        if share is None or not 0 < share < 1:
+            raise KeyProblem(path, f'expected a share such as "2%" or 0.02, not {shown(value)}')
+        return share
+
+    def schema(self) -> Schema:
+        fraction = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
+        return {"anyOf": [fraction, {"type": "string", "pattern": r"^[0-9.]+ ?%$"}]}
+
+
+class Repeat(Kind):
+    """Read as the two fields of the spec that it sets."""
+
+    COUNT = Count(1, MAX_JOBS_PER_SUBMISSION)
+    RANGE = Table(
+        "in repeat",
+        {"min": Count(2, MAX_ADAPTIVE_REPEATS), "max": Count(2, MAX_ADAPTIVE_REPEATS), "precision": Share()},
+        required=("max", "precision"),
+    )
+
+    def read(self, value: object, path: KeyPath) -> dict[str, object]:
+        if not isinstance(value, Mapping):
+            return {"repeat": self.COUNT.read(value, path)}
+        bounds = self.RANGE.read(value, path)
+        least = bounds.get("min", min(3, bounds["max"]))
+        if least > bounds["max"]:
+            raise KeyProblem((*path, "min"), f"is more than max, which is {bounds['max']}")
+        return {"repeat": bounds["max"], "precision": Precision(least=least, half_width=bounds["precision"])}
+
+    def schema(self) -> Schema:
+        return {"anyOf": [self.COUNT.schema(), self.RANGE.schema()]}
+
+
 class Later(Kind):
     """Read by the loader, once the keys that it depends on are known."""
 
@@ -254,7 +300,8 @@ JOB = Table(
         "queue_timeout": Duration(),
         "stall_timeout": Duration(),
         "cooldown": Duration(zero=True),
-        "repeat": Count(1, MAX_JOBS_PER_SUBMISSION),
+        "repeat": Repeat(),
+        "on_disturbed": Choice("warn", "repeat"),
         "priority": Count(-1_000_000, 1_000_000),
         "max_attempts": Count(1, MAX_ATTEMPTS),
         "max_parallel": Count(1, MAX_JOBS_PER_SUBMISSION),

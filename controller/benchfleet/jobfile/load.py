@@ -109,6 +109,7 @@ def _merge(job: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def _build(job: dict[str, Any], source: JobSource, glob: NodeGlob | None) -> JobSpec:
     job.pop("$schema", None)
+    job |= job.pop("repeat", {})
     steps = _steps(job)
     resources = job["resources"]
     on = tuple(resources.get("on", ()))

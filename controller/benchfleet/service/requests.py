@@ -123,13 +123,10 @@ class Requests:
             raise InputError(f"job {request.job} has no stored command to run again; submit it anew")
         _, (_, params, pin) = position
         resources = replace(old.spec.resources, same_node=())
-        spec, origin = (
-            replace(old.spec, matrix=None, repeat=1, resources=resources),
-            replace(old.origin, owner=request.owner),
-        )
-        submitted = replace(
-            submissions.draft(self._core.context, request.key, spec, origin, params, pin), retry_of=request.job
-        )
+        spec = replace(old.spec, matrix=None, repeat=1, precision=None, resources=resources)
+        origin = replace(old.origin, owner=request.owner)
+        submitted = submissions.draft(self._core.context, request.key, spec, origin, params, pin)
+        submitted = replace(submitted, retry_of=request.job)
         self._core.submit(submitted)
         return self._receipt(submitted)
 
@@ -182,6 +179,7 @@ class Requests:
             jobs={"queued": len(state.jobs) - len(state.attempts), "running": len(state.attempts)},
             nodes_heard=sorted(name for name, node in state.fleet.nodes.items() if node.session),
             dropped_messages=self._dropped(),
+            unpublished=len(state.results.items),
         )
 
 

@@ -1,7 +1,6 @@
 """One spell as the active controller. Any doubt ends it with an exception, and the next one starts from the journal."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from random import Random
@@ -38,6 +37,10 @@ from benchfleet_proto.units import KIB
 
 MAX_ORDERS_BYTES = 900 * KIB
 MAX_DROPS_LOGGED = 100
+MAX_SLEEP_SECONDS = 60.0
+BUSY_ATTEMPTS = 200
+BUSY_BATCH_SECONDS = 0.01
+"""With that many attempts running, decisions are gathered for this long, and share one write."""
 
 _decode_beat = msgspec.msgpack.Decoder(Heartbeat).decode
 _decode_report = msgspec.msgpack.Decoder(Report).decode
@@ -214,14 +217,11 @@ class Term:
     async def _commit_for_ever(self, retention: Retention) -> None:
         state, loop = self._core.state, asyncio.get_running_loop()
         while True:
-            timer = (
-                None
-                if state.next_timer == math.inf
-                else loop.call_later(state.next_timer - time.monotonic(), self._wake.set)
-            )
+            timer = loop.call_later(min(state.next_timer - time.monotonic(), MAX_SLEEP_SECONDS), self._wake.set)
             await self._wake.wait()
-            if timer:
-                timer.cancel()
+            timer.cancel()
+            if len(state.attempts) >= BUSY_ATTEMPTS:
+                await asyncio.sleep(BUSY_BATCH_SECONDS)
             if self._failed.is_set():
                 raise self._failure
             self._touch()
