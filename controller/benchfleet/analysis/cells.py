@@ -120,6 +120,14 @@ def group_cells(records: Iterable[JobRecord], *, pool: bool = False) -> list[Cel
     return cells
 
 
+def is_resumed(records: list[JobRecord]) -> bool:
+    """Whether they are one sweep that took several submissions: no repeat of any cell is there twice."""
+    if len({record.submission for record in records}) < 2 or len({record.name for record in records}) > 1:
+        return False
+    current = [record for record in without_superseded(records) if record.retry_of is None]
+    return len({(text_pairs(record.params), record.repeat) for record in current}) == len(current)
+
+
 def without_superseded(records: list[JobRecord]) -> list[JobRecord]:
     """A job that did not succeed gives way to its `retry`."""
     retried = {record.retry_of for record in records}

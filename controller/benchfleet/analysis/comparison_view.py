@@ -77,8 +77,8 @@ def remarks(comparison: Comparison) -> Iterator[str]:
     gating = [found for found in comparison.findings if found.gates]
     if any(found.verdict == "untested" and found.change is not None for found in gating):
         yield f"a test needs {MIN_RUNS} launches on each side: run with --repeat {MIN_RUNS} or more"
-    if not comparison.cells and {"missing", "unmatched"} <= {found.verdict for found in gating}:
-        yield "no cell has the same parameters on both sides; --ignore KEY leaves one out of the matching"
+    if {"missing", "unmatched"} <= {found.verdict for found in gating}:
+        yield "if a parameter or a label differs on purpose, --ignore KEY leaves it out of the matching"
     if comparison.tests:
         together = f"the {comparison.tests} intervals hold together" if comparison.tests > 1 else "the interval holds"
         yield f"{together} with 95% confidence; the threshold is {comparison.threshold * 100:g}%"
@@ -136,7 +136,7 @@ def _numbers(found: Finding) -> list[str]:
 
 
 def _percent(share: float) -> str:
-    return f"{share:+.1%}" if abs(share) < 1000 else f"{math.copysign(math.inf, share):+}"
+    return f"{share:+z.1%}" if abs(share) < 1000 else f"{math.copysign(math.inf, share):+}"
 
 
 def _verdict_text(found: Finding) -> str:

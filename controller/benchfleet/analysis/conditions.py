@@ -38,7 +38,7 @@ def differences_between(base: Cell, new: Cell) -> Iterator[tuple[str, str, str]]
         yield "GPU count", str(base.hardware.gpus), str(new.hardware.gpus)
     old_runs, new_runs = base.in_state("succeeded"), new.in_state("succeeded")
     before, after = conditions_of(old_runs), conditions_of(new_runs)
-    for key, values in before.items():
+    for key, values in sorted(before.items()):
         if key in after and after[key] != values:
             yield key, listed(values), listed(after[key])
     old_nodes, new_nodes = _nodes(old_runs), _nodes(new_runs)

@@ -94,7 +94,7 @@ def short_texts(values: Iterable[str]) -> dict[str, str]:
 
 
 def tags_text(tags: Tags) -> str:
-    return "  ".join(
+    return ", ".join(
         value if at.kind == "job" else f"{at.key}={short_texts([value])[value]}"
         for at, value in tags.items()
         if value and (at, value) != (HARDWARE, "no GPU")

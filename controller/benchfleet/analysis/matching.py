@@ -58,7 +58,7 @@ class Matcher:
         had_failed, has_failed = (any(job.state == "failed" for job in jobs) for jobs in (old_jobs, new_jobs))
         if has_failed:
             is_new = not had_failed or (bool(old) and not new)
-            gap("newly_failing" if is_new else "still_failing", after, f"of {len(new_jobs)}: {shortfall(new_jobs)}")
+            gap("newly_failing" if is_new else "still_failing", after, f"{shortfall(new_jobs)} of {len(new_jobs)}")
         elif not new:
             gap("missing", after or before, shortfall(new_jobs) or "it was not run")
         if new and not old:

@@ -42,9 +42,9 @@ def _report_one(record: JobRecord) -> None:
 
 def _print_results(records: Sequence[JobRecord]) -> None:
     from benchfleet.analysis import results_view
-    from benchfleet.analysis.cells import group_cells
+    from benchfleet.analysis.cells import group_cells, is_resumed
 
-    cells = group_cells(records)
+    cells = group_cells(records, pool=is_resumed(list(records)))
     if not any(cell.series for cell in cells):
         return
     entries = results_view.entries_of(cells[:MAX_TABLE_ROWS])

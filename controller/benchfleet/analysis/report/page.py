@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 from benchfleet.analysis import comparison_view, results_view
-from benchfleet.analysis.cells import group_cells
+from benchfleet.analysis.cells import group_cells, is_resumed
 from benchfleet.analysis.conditions import conditions_of, listed
 from benchfleet.analysis.findings import Comparison
 from benchfleet.analysis.report import attempts, plot, telemetry
@@ -31,7 +31,7 @@ def render_report(
     import jinja2
 
     jobs = list(records)
-    cells = group_cells(jobs, pool=comparison is not None)
+    cells = group_cells(jobs, pool=comparison is not None or is_resumed(jobs))
     entries = results_view.entries_of(cells, every_metric)
     base_entries = results_view.entries_of(group_cells(baseline, pool=True), every_metric)
     causes = attempts.causes_of(jobs)
@@ -69,10 +69,14 @@ def render_report(
 
 
 def _comparison(comparison: Comparison) -> dict[str, object]:
+    table = comparison_view.findings_table(comparison, MAX_TABLE_ROWS)
+    # On a narrow screen the first columns are all that shows, so the verdict and the change go there.
+    order = sorted(range(-len(table.header), 0), key=lambda at: {-2: 0, -4: 1, -3: 2}.get(at, 3))
+    header, *rows = ([row[at] for at in order] for row in [table.header, *table.rows])
     return {
         "outcome": comparison.outcome,
         "headline": comparison_view.headline(comparison),
-        "table": comparison_view.findings_table(comparison, MAX_TABLE_ROWS).trimmed(),
+        "table": Table(header, rows, table.caption, table.notes).trimmed(),
         "verdicts": [found.verdict if found.gates else "" for found in comparison_view.shown_findings(comparison)],
         "differences": comparison_view.difference_lines(comparison),
         "remarks": list(comparison_view.remarks(comparison)),

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from benchfleet.analysis import filters, results_view
-from benchfleet.analysis.cells import Cell, group_cells
+from benchfleet.analysis.cells import Cell, group_cells, is_resumed
 from benchfleet.analysis.rows import rows_of
 from benchfleet.analysis.tables import csv_text
 from benchfleet.cli.cluster import with_client
@@ -51,14 +51,17 @@ def main(args: argparse.Namespace) -> int:
         until=None if args.until is None else filters.parse_time(args.until),
         params=filters.parse_params(args.param),
     )
-    found = filter(None, map(wanted.apply, load(args, args.sources)[0])) if args.sources else _search(args, wanted)
-    records = list(found)
+    if args.sources:
+        (named,) = load(args, args.sources)
+        records, pool = list(filter(None, map(wanted.apply, named))), args.pool or is_resumed(named)
+    else:
+        records, pool = _search(args, wanted), args.pool
     if args.metric:
         names = filters.named_metrics(args.metric, records)
         records = filters.with_metrics(records, lambda metric: metric.name in names)
         records = [record for record in records if record.metrics or record.state != "succeeded"]
     if records:
-        _print(group_cells(records, pool=args.pool), args)
+        _print(group_cells(records, pool=pool), args)
     else:
         say("no jobs match")
     return 0

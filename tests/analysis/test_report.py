@@ -1,0 +1,134 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import partial
+
+import msgspec
+import pytest
+
+from benchfleet.analysis import group_cells
+from benchfleet.analysis.report import attempts, plot
+from benchfleet.analysis.report.charts import charts_of
+from benchfleet.analysis.results_view import entries_of
+from benchfleet_proto.record import Reason
+from benchfleet_proto.telemetry import MAX_SERIES_POINTS, GpuTelemetry, TelemetrySeries
+from tests.support.records import attempt, job, rate, repeats
+
+MARKUP = """"'></title></style><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}""" + "W" * 30
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+FLAGS += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+PROBE = """<iframe src="report.html" width="1300" height="900"></iframe>
+<iframe src="report.html" width="360" height="900"></iframe><output></output><script>
+onload = () => document.querySelector("output").textContent = JSON.stringify([frames[0], frames[1]].map(frame => {
+  const page = frame.document, all = selector => [...page.querySelectorAll(selector)];
+  const drawn = selector => all(selector).filter(node => node.getBoundingClientRect().width > 0).length;
+  return {
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    loaded: frame.performance.getEntriesByType("resource").length,
+    foreign: all("script, img, [onerror]").length,
+    evidence: all("#failures pre").map(node => node.textContent),
+    columns: new Set(all("#charts figure").map(node => node.offsetLeft)).size,
+    errorBars: drawn("#charts .error"), blocks: drawn(".lane i"), telemetry: drawn("#telemetry polyline"),
+    verdict: page.querySelector("#comparison .banner").textContent,
+  };
+}))</script>"""
+
+
+def telemetry(gpu=0, node="n1"):
+    def column(value):
+        return [value] * MAX_SERIES_POINTS
+
+    series = TelemetrySeries(
+        seconds=[point * 5.5 for point in range(MAX_SERIES_POINTS)],
+        utilisation=column(99),
+        power=[None, *column(700)[1:]],
+        temperature=column(80),
+        clock=column(1980),
+        memory_mib=column(80000),
+    )
+    return GpuTelemetry(node=node, gpu=gpu, samples=9, energy=5e4, throttle_reasons={MARKUP: 2}, series=series)
+
+
+def sweep(scale):
+    return [
+        record
+        for size in ("1K", "1M", "1G")
+        for name in ("pp", MARKUP)
+        for record in repeats(scale, partial(rate, name=name), params={"size": size, MARKUP: MARKUP + name})
+    ]
+
+
+def test_in_a_browser_wide_and_narrow(cli, tmp_path):
+    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if browser is None:
+        pytest.skip("chromium is not on PATH")
+    seen = {"telemetry": [telemetry(node=MARKUP)], "disturbances": [Reason("swapping", MARKUP)]}
+    failed = job(on=attempt(MARKUP, model=MARKUP, cause="crash", evidence=MARKUP, **seen), params={"size": MARKUP})
+    assert cli("report", sweep(1), [*sweep(0.9), failed], "--title", MARKUP).status == 0
+    (tmp_path / "probe.html").write_text(PROBE)
+    command = [browser, *FLAGS.split(), f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    dom = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=100)
+    found = re.search("<output>(.+)</output>", dom.stdout)
+    assert found, dom.stderr
+    wide, narrow = json.loads(html.unescape(found[1]))
+    expected = {"overflow": 0, "loaded": 0, "foreign": 0, "evidence": [MARKUP], "errorBars": 12, "blocks": 31}
+    expected |= {"telemetry": 5, "verdict": "failed: 6 regressions, 1 newly failing"}
+    assert (wide, narrow) == (expected | {"columns": 2}, expected | {"columns": 1})
+
+
+def test_lost_gpu_hours_count_attempts_that_were_retried():
+    hang = attempt(gpus=(0, 1, 2, 3), seconds=1800, cause="gpu_hang")
+    never_ran = job(state="failed", attempts=[], reason=Reason("queue_timeout", "it waited too long"))
+    records = [job(1, attempts=[hang, attempt()]), job(on=hang), job(on=attempt(seconds=360, cause="crash")), never_ran]
+    assert [(cause.name, cause.attempts, cause.jobs, cause.gpu_hours) for cause in attempts.causes_of(records)] == [
+        ("gpu_hang", 2, 1, 4.0),
+        ("crash", 1, 1, 0.1),
+        ("queue_timeout", 0, 1, 0.0),
+    ]
+
+
+def test_the_timeline_has_a_lane_for_each_gpu():
+    later = attempt(gpus=(1,), start=75, seconds=25, cause="crash")
+    lanes = attempts.timeline_of([job(1, on=attempt(gpus=(0, 1), seconds=50)), job(on=later)]).lanes
+    assert {name: sorted(block[:3] for block in blocks) for name, blocks in lanes.items()} == {
+        "n1:0": [(0, 50, "succeeded")],
+        "n1:1": [(0, 50, "succeeded"), (75, 25, "failed")],
+    }
+
+
+def test_a_numeric_axis_gets_lines_whose_error_bars_span_the_launches():
+    records = [job(value, params={"n": n, "fa": fa}) for n in (16, 1, 4) for fa in (0, 1) for value in (25, 50, 100)]
+    (chart,) = charts_of(entries_of(group_cells(records)), []).plots
+    assert (chart.x_title, [line.name for line in chart.lines]) == ("n", ["fa=0", "fa=1"])
+    left, middle, right = chart.lines[0].points
+    assert middle.x == (left.x + right.x) / 2
+    heights = [(plot.BOTTOM - y) / (plot.BOTTOM - plot.TOP) for y in (left.low, left.y, left.high)]
+    assert heights == [0.25, 0.5, 1]
+
+
+def test_other_axes_get_bars():
+    records = [job(value * scale, params={"os": name}) for name, scale in (("a", 1), ("b", 2)) for value in (1, 2, 5)]
+    (chart,) = charts_of(entries_of(group_cells(records)), []).bars
+    assert [(bar.label, bar.low, bar.end, bar.high) for bar in chart.bars] == [
+        ("os=a", 10, 20, 50),
+        ("os=b", 20, 40, 100),
+    ]
+
+
+def test_simulated_gpus_are_marked(cli):
+    page = cli("report", repeats(on=attempt(simulated=True, telemetry=[telemetry()])), "-o", "-").out
+    assert "ran on simulated GPUs" in page
+    assert "n1:0" in page
+    assert not re.search(r"n1:0(?! \(simulated\))", page)
+
+
+def test_bad_outputs(cli, tmp_path):
+    assert "give -o another name" in cli("report", repeats(), "-o", "1.json").err
+    assert "cannot write" in cli("report", "1.json", "-o", tmp_path / "absent" / "report.html").err
+
+
+def test_the_telemetry_of_eight_gpus_is_small():
+    assert len(msgspec.json.encode([telemetry(gpu) for gpu in range(8)])) < 32_000
