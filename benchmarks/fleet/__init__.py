@@ -1,0 +1,1 @@
+"""A fleet of simulated nodes against a real controller and a real nats-server."""

@@ -1,0 +1,1 @@
+"""One node: benchfleet beside HyperQueue and beside no scheduler at all."""
