@@ -147,6 +147,13 @@ class GpuView(Gpu, frozen=True, kw_only=True):
     state: GpuState = "free"
     job: int | None = None
     reason: str | None = None
+    utilisation: float | None = None
+    """Percent. These four are from the node's latest heartbeat."""
+    temperature: float | None = None
+    """Degrees Celsius."""
+    power: float | None = None
+    """Watts."""
+    memory_used: int | None = None
 
 
 class NodeView(Struct, frozen=True, kw_only=True):
@@ -198,6 +205,54 @@ class Status(Struct, frozen=True, kw_only=True):
     """Results that are in the journal, and not yet in their stream."""
 
 
+class GetOverview(Request, frozen=True, kw_only=True):
+    pass
+
+
+class QueueLine(Struct, frozen=True, kw_only=True):
+    """Waiting jobs with equal needs. All but `count` is of the first."""
+
+    job: int
+    name: str
+    owner: str
+    priority: int
+    count: int
+    reason: Reason | None
+
+
+class SweepProgress(Struct, frozen=True, kw_only=True):
+    submission: int
+    count: int
+    """Of its ids."""
+    name: str
+    owner: str
+    submitted_at: str
+    queued: int
+    running: int
+    ended: int
+    outcomes: dict[JobState, int]
+    """They add up to less than `ended` while earlier results are still being counted."""
+    first_failures: list[int]
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    queued: int
+    running: int
+    lines: list[QueueLine]
+    """The first few of `line_count`."""
+    line_count: int
+    sweeps: list[SweepProgress]
+    """The latest submissions, and the oldest that are unfinished."""
+    unfinished_sweeps: int
+
+
+class ListSubmissions(Request, frozen=True, kw_only=True):
+    """Answered with the range of ids of each, newest first."""
+
+    name: str
+    limit: Annotated[int, Meta(ge=1, le=100)]
+
+
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """JSON on `benchfleet.events.<event>`, followed by `.<job id>` where it is about one job. Events are not stored."""
 
@@ -228,5 +283,7 @@ QuickRequest = (
     | ListNodes
     | SetDrained
     | GetStatus
+    | GetOverview
+    | ListSubmissions
 )
 AnyRequest = QuickRequest | ReserveFiles | Glob

@@ -36,6 +36,7 @@ COMMANDS = {
     },
     "Look after the fleet": {
         "nodes": "list nodes and their GPUs",
+        "dashboard": "serve a live page of the fleet, the queue, jobs and results",
         "topo": "show the links between a node's GPUs",
         "drain": "give a node or a GPU no new jobs",
         "resume": "lift a drain or a quarantine",
@@ -54,6 +55,7 @@ COMMANDS = {
         "init": "write the configuration and credentials of a secured fleet",
         "doctor": "check a cluster and this host, and say how to mend them",
         "controller": "run the controller",
+        "completion": "print a completion script for bash, zsh or fish",
     },
 }
 _SUMMARIES = {name: summary for group in COMMANDS.values() for name, summary in group.items()}

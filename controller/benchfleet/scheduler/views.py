@@ -10,11 +10,14 @@ from benchfleet.scheduler.needs import Need
 from benchfleet.scheduler.planner import at_parallel_limit, effective_need
 from benchfleet.scheduler.queue import Line
 from benchfleet_proto.api import GpuState, GpuView, NodeState, NodeView
+from benchfleet_proto.messages import GpuLoad
 from benchfleet_proto.record import JobRecord, Reason
 from benchfleet_proto.topology import Gpu
 
 MAX_NODES_NAMED = 3
 PAUSED = "paused, since it fails one job after another at once"
+
+_NO_LOAD = GpuLoad(gpu=0)
 
 
 class JobViews:
@@ -129,4 +132,14 @@ def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
         reason = PAUSED
     elif node.quarantined or node.drained:
         state = "quarantined" if node.quarantined else "drained"
-    return GpuView(**asdict(gpu), state=state, job=job, reason=reason)
+    load = next((load for load in node.load if load.gpu == index and not node.lost), _NO_LOAD)
+    return GpuView(
+        **asdict(gpu),
+        state=state,
+        job=job,
+        reason=reason,
+        utilisation=load.utilisation,
+        temperature=load.temperature,
+        power=load.power,
+        memory_used=load.memory_used,
+    )

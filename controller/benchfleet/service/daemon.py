@@ -8,6 +8,7 @@ import signal
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -25,6 +26,9 @@ from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials
 from benchfleet_proto.errors import AccessError, InputError, UnreachableError
 
+if TYPE_CHECKING:
+    from benchfleet.service.monitoring import Monitor
+
 RETRY_SECONDS = 0.25
 RELEASE_SECONDS = 1.0
 
@@ -32,8 +36,16 @@ log = structlog.get_logger()
 
 
 class Controller:
-    def __init__(self, servers: str, credentials: Credentials | None, settings: Settings, book: RuleBook) -> None:
+    def __init__(
+        self,
+        servers: str,
+        credentials: Credentials | None,
+        settings: Settings,
+        book: RuleBook,
+        monitor: "Monitor | None" = None,
+    ) -> None:
         self._servers, self._credentials, self._settings, self._book = servers, credentials, settings, book
+        self._monitor = monitor
         self._connection: Connection | None = None
         self._previous: Recovered | None = None
         self._last_complaint = ""
@@ -50,7 +62,8 @@ class Controller:
             lease = Lease(holder)
             notify.ready()
             try:
-                await run_until_one_ends(self._serve(index, lease), notify.watchdog(), stop.wait())
+                monitoring = [self._monitor.serve()] if self._monitor else []
+                await run_until_one_ends(*monitoring, self._serve(index, lease), notify.watchdog(), stop.wait())
             finally:
                 if self._connection:
                     with contextlib.suppress(*BUS_ERRORS, JetStreamError):
@@ -79,13 +92,18 @@ class Controller:
                 log.info("deposed", epoch=self._previous.journal.epoch)
                 self._previous = None  # It grows stale, and must never be used to mend a lost store.
             self._complain("standing_by", "another controller is active")
+            if self._monitor:
+                self._monitor.note_standby()
             await asyncio.sleep(RETRY_SECONDS)
         await run_until_one_ends(lease.keep(nats), self._lead(connection, index, lease))
 
     async def _lead(self, connection: Connection, index: Index, lease: Lease) -> None:
         self._previous = await recover(connection.nats, index, self._previous)
         self._last_complaint = ""
-        await Term(connection, self._settings, self._book, index, lease, self._previous).run()
+        monitor, state = self._monitor, self._previous.state
+        with monitor.term(state, lambda: lease.is_fresh) if monitor else contextlib.nullcontext():
+            on_stored = monitor.count if monitor else lambda effects: None
+            await Term(connection, self._settings, self._book, index, lease, self._previous, on_stored).run()
 
     async def _connect(self) -> Connection:
         """A new connection for each term: the old one may still hold writes that it buffered during an outage."""
@@ -120,6 +138,8 @@ class Controller:
         if why != self._last_complaint:
             log.warning(event, why=why)
         self._last_complaint = why
+        if self._monitor:
+            self._monitor.note_trouble(why)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from benchfleet.scheduler.views import node_view
 from benchfleet.service.history import History
 from benchfleet.service.importing import Imports, is_import
 from benchfleet.service.journal import Journal
+from benchfleet.service.overview import Overviews
 from benchfleet_proto import __version__, api
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import JobSpec, Matrix, Params
@@ -50,6 +51,7 @@ class Requests:
         core: Core,
         history: History,
         imports: Imports,
+        overviews: Overviews,
         book: RuleBook,
         journal: Journal,
         dropped: Callable[[], int],
@@ -58,6 +60,7 @@ class Requests:
         self._state = core.state
         self._history = history
         self._imports = imports
+        self._overviews = overviews
         self._book = book
         self._journal = journal
         self._dropped = dropped
@@ -89,6 +92,10 @@ class Requests:
                 return node_view(self._core.resume(request.node, request.gpu))
             case api.GetStatus():
                 return self._status()
+            case api.GetOverview():
+                return self._overviews.overview()
+            case api.ListSubmissions():
+                return self._overviews.submissions_named(request.name, request.limit)
             case _:
                 assert_never(request)
 

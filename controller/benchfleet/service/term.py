@@ -22,6 +22,7 @@ from benchfleet.service.importing import Imports
 from benchfleet.service.index import Index
 from benchfleet.service.lease import Lease
 from benchfleet.service.log_intake import LogIntake, LogWatches
+from benchfleet.service.overview import Overviews
 from benchfleet.service.recovery import Recovered
 from benchfleet.service.requests import Requests, check_spec
 from benchfleet.service.retention import Retention
@@ -58,6 +59,7 @@ class Term:
         index: Index,
         lease: Lease,
         recovered: Recovered,
+        on_stored: Callable[[Effects], None],
     ) -> None:
         self._connection, self._book, self._index, self._lease = connection, book, index, lease
         self._recovered, self._journal = recovered, recovered.journal
@@ -65,7 +67,10 @@ class Term:
         self._core = Core(recovered.state, self._watches.judge, self._journal.cluster, settings.node_timeout, Random())
         self._history = History(recovered.state, index)
         imports = Imports(self._core, index)
-        self._requests = Requests(self._core, self._history, imports, book, self._journal, lambda: self._dropped)
+        self._overviews, self._on_stored = Overviews(recovered.state, index), on_stored
+        self._requests = Requests(
+            self._core, self._history, imports, self._overviews, book, self._journal, lambda: self._dropped
+        )
         self._slow = SlowRequests(connection.nats, self._core, index, self._requests, self._touch, self._reply)
         self._intake = LogIntake(connection.nats, self._core, self._watches, self._touch, self._drop)
         self._replies: list[tuple[str, bytes]] = []
@@ -200,6 +205,7 @@ class Term:
 
     def _announce_results(self, records: list[JobRecord]) -> None:
         self._touch()
+        self._overviews.note_results(records)
         for record in records:
             self._core.context.announce(
                 "job.finished", job=record.id, submission=record.submission, name=record.name, state=record.state
@@ -229,6 +235,7 @@ class Term:
             effects, replies, self._replies = self._core.flush(), self._replies, []
             decided = self._recovered.results.decided, self._recovered.specs.decided
             await self._store(effects)
+            self._on_stored(effects)
             self._recovered.results.allow(decided[0])
             self._recovered.specs.allow(decided[1])
             for fact in effects.facts:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchfleet.service.settings import DEFAULT_LOG_STORAGE_BYTES, DEFAULT_NODE_TIMEOUT_SECONDS, Settings
 from benchfleet_proto.errors import InputError
@@ -10,11 +11,15 @@ from benchfleet_proto.logging_setup import configure_logging
 from benchfleet_proto.settings import declare_settings, fill_settings
 from benchfleet_proto.units import MIB, format_duration, format_size, parse_duration, parse_size
 
+if TYPE_CHECKING:
+    from benchfleet.service.monitoring import Monitor
+
 EXAMPLES = [
     "benchfleet controller --server nats://127.0.0.1:4222 --state-dir ./controller",
-    "benchfleet controller --config /etc/benchfleet/controller.toml",
+    "benchfleet controller --config /etc/benchfleet/controller.toml --metrics-port 9470",
 ]
 MIN_NODE_TIMEOUT_SECONDS = 0.5
+DEFAULT_METRICS_ADDRESS = "127.0.0.1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"room for logs in the broker (default: {format_size(DEFAULT_LOG_STORAGE_BYTES)}, or half of its room)",
     )
     add("--rules", metavar="FILE", type=Path, action="append", help="a file of the site's diagnosis rules; repeatable")
+    add("--metrics-port", metavar="PORT", type=int, help="serve /metrics for Prometheus, and /health (default: off)")
+    add("--metrics-address", metavar="ADDRESS", help=f"where that port listens (default: {DEFAULT_METRICS_ADDRESS})")
     declare_settings(parser)
 
 
@@ -69,5 +76,17 @@ def main(args: argparse.Namespace) -> int:
     )
     # The first reader compiles its patterns, which would otherwise delay the first job.
     MetricReader().feed(b"\n")
-    uvloop.run(Controller(servers, credentials, settings, RuleBook.load(args.rules or ())).run())
+    uvloop.run(Controller(servers, credentials, settings, RuleBook.load(args.rules or ()), _monitor(args)).run())
     return 0
+
+
+def _monitor(args: argparse.Namespace) -> "Monitor | None":
+    if args.metrics_port is None:
+        if args.metrics_address:
+            raise InputError("--metrics-address needs --metrics-port")
+        return None
+    if not 1 <= args.metrics_port <= 65535:
+        raise InputError(f"--metrics-port must be from 1 to 65535, not {args.metrics_port}")
+    from benchfleet.service.monitoring import Monitor
+
+    return Monitor((args.metrics_address or "").strip(" []") or DEFAULT_METRICS_ADDRESS, args.metrics_port)

@@ -1,0 +1,151 @@
+"""The queue and the sweeps at a glance. The work for an answer does not grow with the number of jobs."""
+
+import heapq
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+
+from benchfleet.scheduler.facts import Submitted
+from benchfleet.scheduler.state import State
+from benchfleet.scheduler.views import JobViews
+from benchfleet.service.index import Index
+from benchfleet_proto import api
+from benchfleet_proto.record import FINAL_STATES, JobRecord, JobState
+
+MAX_LINES = 25
+MAX_OLDEST_SWEEPS = 25
+MAX_LATEST_SWEEPS = 15
+MAX_FAILURES_NAMED = 5
+MAX_RECORDS_READ = 3000
+"""For one answer. Results that a sweep had before it was first shown are counted over several."""
+
+_CODES = {state: code for code, state in enumerate(FINAL_STATES, 1)}
+
+
+class _Outcome(msgspec.Struct):
+    state: JobState
+
+
+_decode_outcome = msgspec.json.Decoder(_Outcome).decode
+
+
+@dataclass(slots=True)
+class _Sweep:
+    submitted: Submitted
+    outcomes: bytearray = field(init=False)
+    """A code for each job, so that a result which is both heard and read counts once."""
+    read: int = 0
+    """How many of its ids have been looked up in the index."""
+
+    def __post_init__(self) -> None:
+        self.outcomes = bytearray(self.submitted.count)
+
+    def note(self, job: int, state: JobState) -> None:
+        if 0 <= (position := job - self.submitted.id) < len(self.outcomes):
+            self.outcomes[position] = _CODES.get(state, 0)
+
+    def catch_up(self, index: Index, allowance: int) -> int:
+        """Returns how many records it read."""
+        first, count = self.submitted.id, self.submitted.count
+        if self.read == count or not allowance:
+            return 0
+        rows = list(islice(index.between(first + self.read, first + count - 1), allowance))
+        for job, body in rows:
+            try:
+                self.note(job, _decode_outcome(body).state)
+            except msgspec.MsgspecError:
+                continue
+        self.read = rows[-1][0] - first + 1 if len(rows) == allowance else count
+        return len(rows)
+
+    def first_failures(self) -> list[int]:
+        found: list[int] = []
+        position = -1
+        while len(found) < MAX_FAILURES_NAMED and (position := self.outcomes.find(_CODES["failed"], position + 1)) >= 0:
+            found.append(self.submitted.id + position)
+        return found
+
+
+class Overviews:
+    def __init__(self, state: State, index: Index) -> None:
+        self._state = state
+        self._index = index
+        self._shown: dict[int, _Sweep] = {}
+        self._latest: list[Submitted] = []
+        self._specs_seen = -1
+
+    def note_results(self, records: list[JobRecord]) -> None:
+        for record in records:
+            if sweep := self._shown.get(record.submission):
+                sweep.note(record.id, record.state)
+
+    def overview(self) -> api.Overview:
+        state = self._state
+        oldest = [live.submitted for live in islice(state.submissions.values(), MAX_OLDEST_SWEEPS)]
+        wanted = {submitted.id: submitted for submitted in (*oldest, *self._latest_submissions())}
+        self._shown = {number: self._shown.get(number) or _Sweep(wanted[number]) for number in sorted(wanted)[::-1]}
+        allowance = MAX_RECORDS_READ
+        for sweep in self._shown.values():
+            allowance -= sweep.catch_up(self._index, allowance)
+        return api.Overview(
+            queued=len(state.jobs) - len(state.attempts),
+            running=len(state.attempts),
+            lines=self._first_lines(),
+            line_count=len(state.queue.lines),
+            sweeps=[self._progress(sweep) for sweep in self._shown.values()],
+            unfinished_sweeps=len(state.submissions),
+        )
+
+    def submissions_named(self, name: str, limit: int) -> list[api.IdRange]:
+        latest = heapq.nlargest(limit, self._index.submission_ids(name))
+        found = (self._index.submission_at_or_before(number) for number in latest)
+        return [(one.id, one.id + one.count - 1) for one in found if one and one.count]
+
+    def _latest_submissions(self) -> list[Submitted]:
+        if self._specs_seen != self._state.specs.stored:
+            self._specs_seen, newest_known = self._state.specs.stored, self._latest[0].id if self._latest else 0
+            newer: list[Submitted] = []
+            while len(newer) < MAX_LATEST_SWEEPS:
+                found = self._index.submission_at_or_before(newer[-1].id - 1 if newer else self._state.next_id)
+                if found is None or found.id <= newest_known:
+                    break
+                newer.append(found)
+            self._latest = [*newer, *self._latest][:MAX_LATEST_SWEEPS]
+        return self._latest
+
+    def _first_lines(self) -> list[api.QueueLine]:
+        views = JobViews(self._state.fleet)
+        first = heapq.nsmallest(
+            MAX_LINES, self._state.queue.lines.values(), key=lambda line: (-line.priority, line.head.id)
+        )
+        return [
+            api.QueueLine(
+                job=line.head.id,
+                name=line.head.spec.name,
+                owner=line.owner,
+                priority=line.priority,
+                count=len(line.jobs),
+                reason=views.record(line.head).reason,
+            )
+            for line in first
+        ]
+
+    def _progress(self, sweep: _Sweep) -> api.SweepProgress:
+        submitted = sweep.submitted
+        live = self._state.submissions.get(submitted.id)
+        unfinished, running = (live.unfinished, len(live.running)) if live else (0, 0)
+        outcomes = {state: sweep.outcomes.count(code) for state, code in _CODES.items()}
+        return api.SweepProgress(
+            submission=submitted.id,
+            count=submitted.count,
+            name=submitted.spec.name,
+            owner=submitted.origin.owner,
+            submitted_at=submitted.at,
+            queued=unfinished - running,
+            running=running,
+            # `precision` sets ids aside for repeats that may never be needed.
+            ended=sum(outcomes.values()) if submitted.spec.precision else submitted.count - unfinished,
+            outcomes=outcomes,
+            first_failures=sweep.first_failures(),
+        )

@@ -1,0 +1,19 @@
+"""The client, with the requests that only the dashboard makes."""
+
+from benchfleet import ranges
+from benchfleet.client.asynchronous import AsyncClient
+from benchfleet.client.channel import list_jobs
+from benchfleet_proto import api
+from benchfleet_proto.record import JobRecord
+
+
+class DashboardClient(AsyncClient):
+    async def overview(self) -> api.Overview:
+        return await self._channel.call(api.GetOverview(), api.Overview)
+
+    async def submissions_named(self, name: str, limit: int) -> list[api.IdRange]:
+        return await self._channel.call(api.ListSubmissions(name=name, limit=limit), list[api.IdRange])
+
+    async def existing_jobs(self, ids: list[int] | range) -> list[JobRecord]:
+        """Unlike `jobs`, it passes over ids that were set aside and never used."""
+        return [job async for job in list_jobs(self._channel, api.ListJobs(ranges=ranges.ranges_of(ids)))]

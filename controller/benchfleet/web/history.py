@@ -1,0 +1,140 @@
+"""A metric across the submissions of one name, with what changed from each to the next."""
+
+import asyncio
+from collections import OrderedDict
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from benchfleet.analysis import group_cells
+from benchfleet.analysis.conditions import conditions_of, listed
+from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Tags, axes, tags_of, tags_text
+from benchfleet.web.cluster import DashboardClient
+from benchfleet_proto.api import IdRange
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.record import FINAL_STATES, JobRecord
+
+MAX_SUBMISSIONS = 50
+MAX_JOBS_EACH = 2000
+MAX_JOBS = 20_000
+MAX_CHARTS = 48
+MAX_REMEMBERED_SAMPLES = 300_000
+UNMARKED = ("command", "git_commit", "links")
+"""They differ between most submissions, and would bury the changes of driver and build."""
+
+
+class Point(msgspec.Struct):
+    submission: int
+    job: int
+    at: str | None
+    median: float
+    low: float
+    high: float
+    runs: int
+    changes: list[str] = []
+
+
+class Chart(msgspec.Struct):
+    title: str
+    unit: str
+    better: str | None
+    points: list[Point]
+
+
+class History(msgspec.Struct):
+    metrics: list[str]
+    metric: str | None
+    charts: list[Chart]
+    notes: list[str]
+
+
+class _Sample(NamedTuple):
+    """One metric of one cell in one submission."""
+
+    metric: str
+    is_own: bool
+    tags: Tags
+    unit: str
+    better: str | None
+    point: Point
+    conditions: dict[str, set[str]]
+
+
+class Histories:
+    def __init__(self, client: DashboardClient) -> None:
+        self._client = client
+        self._finished: OrderedDict[IdRange, list[_Sample]] = OrderedDict()
+
+    async def history(self, name: str, metric: str | None, containing: str) -> History:
+        submissions = await self._client.submissions_named(name, MAX_SUBMISSIONS)
+        if not submissions:
+            raise InputError(f"nothing was submitted under the name {name!r}")
+        notes = [f"Only the latest {MAX_SUBMISSIONS} submissions are read."] * (len(submissions) == MAX_SUBMISSIONS)
+        if any(last - first >= MAX_JOBS_EACH for first, last in submissions):
+            notes.append(f"Only the first {MAX_JOBS_EACH:,} jobs of each submission are read.")
+        samples: list[_Sample] = []
+        jobs = 0
+        for position, (first, last) in enumerate(submissions):
+            last = min(last, first + MAX_JOBS_EACH - 1)
+            if (jobs := jobs + last - first + 1) > MAX_JOBS:
+                notes.append(f"Only the latest {position} submissions are read, which fill {MAX_JOBS:,} jobs.")
+                break
+            samples += await self._samples((first, last))
+        return await asyncio.to_thread(_history, samples, metric, containing, notes)
+
+    async def _samples(self, ids: IdRange) -> list[_Sample]:
+        if ids in self._finished:
+            self._finished.move_to_end(ids)
+            return self._finished[ids]
+        records = await self._client.existing_jobs(range(ids[0], ids[1] + 1))
+        samples = await asyncio.to_thread(_samples_of, records)
+        if all(record.state in FINAL_STATES for record in records):
+            self._finished[ids] = samples
+            while sum(len(kept) + 1 for kept in self._finished.values()) > MAX_REMEMBERED_SAMPLES:
+                self._finished.popitem(last=False)
+        return samples
+
+
+def _samples_of(records: list[JobRecord]) -> list[_Sample]:
+    samples = []
+    for cell in group_cells(records):
+        for series in cell.series.values():
+            if (median := series.median) is None:
+                continue
+            key, values, job = series.key, series.values, series.records[0]
+            tags = {at: text for at, text in tags_of(cell, series).items() if at != SUBMISSION}
+            point = Point(job.submission, job.id, job.submitted_at, median, min(values), max(values), len(values))
+            name = f"{key.step}: {key.name}" if key.step else key.name
+            samples.append(
+                _Sample(name, series.is_own, tags, key.unit, series.better, point, conditions_of(series.records))
+            )
+    return samples
+
+
+def _history(samples: list[_Sample], metric: str | None, containing: str, notes: list[str]) -> History:
+    metrics = list(dict.fromkeys(sample.metric for sample in sorted(samples, key=lambda sample: not sample.is_own)))
+    metric = metric if metric in metrics else next(iter(metrics), None)
+    groups: dict[object, list[_Sample]] = {}
+    for sample in samples:
+        if sample.metric == metric:
+            groups.setdefault((frozenset(sample.tags.items()), sample.unit), []).append(sample)
+    shown = dict.fromkeys([*axes([group[0].tags for group in groups.values()]), HARDWARE]) if groups else {}
+    titled = [(tags_text({at: group[0].tags.get(at, "") for at in shown}), group) for group in groups.values()]
+    titled = [(title, group) for title, group in titled if all(word in title for word in containing.split())]
+    if len(titled) > MAX_CHARTS:
+        notes.append(f"{MAX_CHARTS} of {len(titled):,} cells are shown; the filter finds the others.")
+    return History(metrics, metric, [_chart(title, group) for title, group in titled[:MAX_CHARTS]], notes)
+
+
+def _chart(title: str, samples: list[_Sample]) -> Chart:
+    samples.sort(key=lambda sample: sample.point.submission)
+    points = [samples[0].point]
+    for before, after in pairwise(samples):
+        changes = [
+            f"{key}: {listed(before.conditions[key])} → {listed(values)}"
+            for key, values in after.conditions.items()
+            if key not in UNMARKED and before.conditions.get(key, values) != values
+        ]
+        points.append(msgspec.structs.replace(after.point, changes=changes))
+    return Chart(title, samples[-1].unit, samples[-1].better, points)

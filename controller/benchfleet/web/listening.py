@@ -1,0 +1,28 @@
+"""Serving an aiohttp application for the length of a `with` block."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from benchfleet_proto.errors import InputError
+
+SHUTDOWN_SECONDS = 0.5
+
+
+@contextlib.asynccontextmanager
+async def listening(app: web.Application, address: str, port: int, flags: str) -> AsyncIterator[int]:
+    """Yields the port, which the kernel picks if it is 0. `flags` are what the user can change if it is taken."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address, port).start()
+        except (OSError, OverflowError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            cause = os.strerror(number) if number > 0 else str(error)
+            raise InputError(f"cannot listen on {address}, port {port}: {cause}; see {flags}") from error
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,130 @@
+// The first page, and a node's.
+"use strict";
+
+const MAX_DETAILED_NODES = 24;
+const GPU_STATES = ["free", "busy", "foreign", "drained", "quarantined"];
+
+function fleetPage(nodes, overview, query) {
+  const words = (query.filter ?? "").toLowerCase().split(/\s+/);
+  const wordsOf = (node) => [node.name, node.state, node.hardware, ...node.gpus.map((gpu) => gpu[1])].join(" ").toLowerCase();
+  const shown = query.filter ? nodes.filter((node) => words.every((word) => wordsOf(node).includes(word))) : nodes;
+  const dense = shown.length > MAX_DETAILED_NODES;
+  const holder = holderLookup(overview.sweeps);
+  const ordered = dense ? [...shown.filter(needsCare), ...shown.filter((node) => !needsCare(node))] : shown;
+  const legend = GPU_STATES.map((state) => h("span", h("i.gpu", { class: state }), state === "busy" ? "busy, by sweep" : state));
+  return [
+    totals(nodes, overview),
+    h(
+      "div.columns",
+      panel(
+        "Fleet",
+        filterBox("", query, "Filter by name, model or state"),
+        h("div.nodes", { class: dense ? "dense" : "" }, ordered.map((node) => (dense ? nodeStrip : nodeCard)(node, holder))),
+        shown.length ? h("div.legend", legend) : note(nodes.length ? "No node matches." : "No agent has joined yet."),
+      ),
+      h("div.stack", sweepsPanel(overview), queuePanel(overview)),
+    ),
+  ];
+}
+
+const needsCare = (node) => node.state !== "ready" || node.gpus.some((gpu) => gpu[1] === "quarantined");
+
+/** From a job's id to its sweep, where that is among those shown. */
+function holderLookup(sweeps) {
+  const running = sweeps.filter((sweep) => sweep.running);
+  return (job) => job != null && running.find((sweep) => sweep.submission <= job && job < sweep.submission + sweep.count);
+}
+
+function totals(nodes, overview) {
+  const gpus = nodes.filter((node) => node.state !== "lost").flatMap((node) => node.gpus);
+  const inState = (state) => gpus.filter((gpu) => gpu[1] === state).length;
+  const ready = nodes.filter((node) => node.state === "ready").length;
+  const total = (label, value, of, alarming) =>
+    h("div.total", { class: alarming ? "alarming" : "" }, h("span", label), h("b", count(value), of != null && muted(` / ${count(of)}`)));
+  return h(
+    "div.totals",
+    total("GPUs busy", inState("busy"), gpus.length),
+    total("Jobs running", overview.running),
+    total("Jobs queued", overview.queued),
+    total("Nodes ready", ready, nodes.length),
+    total("GPUs quarantined", inState("quarantined"), null, inState("quarantined") > 0),
+  );
+}
+
+function gpuLook([index, state, job, load, heat], sweep) {
+  const held = job != null && `job ${job}${sweep ? ` of ${sweep.name}, ${sweep.owner}` : ""}`;
+  const title = [`GPU ${index}`, state, held, rounded(load, "% load"), rounded(heat, " °C")].filter(Boolean).join(" · ");
+  return { class: `${state} ${sweep ? hueOf(sweep) : ""}`, title };
+}
+
+function nodeCard(node, holder) {
+  const tile = (gpu) => {
+    const [index, state, job, load, heat] = gpu;
+    const href = job == null ? address("node", { name: node.name }) : address("job", { id: job });
+    return h(
+      "a.gpu",
+      { ...gpuLook(gpu, holder(job)), href },
+      h("small", index),
+      h("b", { class: job > 9999 ? "long" : "" }, job ?? { quarantined: "✕", drained: "–", foreign: "?" }[state] ?? "\u00a0"),
+      heat != null && h("small", rounded(heat, "°")),
+      load != null && h("i.load", { style: `width: ${Math.round(load)}%` }),
+    );
+  };
+  return h(
+    "article.node",
+    { class: node.state },
+    h("div.heading", h("h3", nodeLink(node.name)), badge(node.state)),
+    note(joined([node.hardware, node.simulated && "simulated", !node.gpus.length && plural(node.jobs, "job")])),
+    h("div.gpus", node.gpus.map(tile)),
+    node.reason && h("p.reason", node.reason),
+  );
+}
+
+function nodeStrip(node, holder) {
+  const title = [node.name, node.state, node.hardware, node.simulated && "simulated", node.reason].filter(Boolean).join(" · ");
+  return h(
+    "a.node",
+    { class: node.state, href: address("node", { name: node.name }), title },
+    h("span.name", node.name),
+    h("span.gpus", node.gpus.map((gpu) => h("i.gpu", gpuLook(gpu, holder(gpu[2]))))),
+  );
+}
+
+function nodePage({ node, jobs }) {
+  const owners = new Map(jobs.map((job) => [job.id, muted(` ${job.name}, ${job.owner}`)]));
+  const row = (gpu) => [
+    gpu.index,
+    gpu.model,
+    badge(gpu.state),
+    gpu.job != null && [jobLink(gpu.job), owners.get(gpu.job)],
+    rounded(gpu.utilisation, "%"),
+    rounded(gpu.temperature, " °C"),
+    rounded(gpu.power, " W"),
+    joined([gibibytes(gpu.memory_used), gibibytes(gpu.memory)], " of "),
+    gpu.numa,
+    gpu.driver,
+    gpu.reason,
+  ];
+  const titles = ["GPU", "Model", "State", "Held by", "Load", "Temperature", "Power", "Memory", "NUMA", "Driver", "Health"];
+  const facts = [node.simulated && "simulated", node.address, plural(node.slots, "slot"), pairsText(Object.entries(node.labels))];
+  return [
+    h("h1", node.name, badge(node.state)),
+    note(joined([...facts, node.disk_free != null && `${gibibytes(node.disk_free)} of disk free`])),
+    node.reason && h("p.reason", node.reason),
+    node.gpus.length > 0 && panel("GPUs", null, table(titles, node.gpus.map(row))),
+    node.links.length > 1 && panel("Links", null, linkMatrix(node)),
+    jobs.length > 0 && panel("Jobs", null, jobTable(jobs, true)),
+  ];
+}
+
+function linkMatrix(node) {
+  const indices = node.gpus.map((gpu) => gpu.index);
+  const barred = new Set(node.no_peer_access.flatMap(([a, b]) => [`${a},${b}`, `${b},${a}`]));
+  const kind = (link) => (/^(NV|XGMI)/.test(link) ? "direct" : /^P/.test(link) ? "near" : "far");
+  const cell = (link, a, b) => h("td", { class: kind(link) }, link === "X" ? "" : link, barred.has(`${a},${b}`) && "*");
+  const rows = node.links.map((links, at) => h("tr", h("th", indices[at]), links.map((link, to) => cell(link, indices[at], indices[to]))));
+  return [
+    h("div.scroll", h("table.links", h("tbody", h("tr", h("th"), indices.map((index) => h("th", index))), rows))),
+    note("Best first: NV and XGMI (wider is better), PIX, PXB, PHB, NODE, SYS.", barred.size > 0 && " * No peer access."),
+  ];
+}

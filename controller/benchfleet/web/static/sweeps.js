@@ -1,0 +1,93 @@
+// Sweeps with their progress, the queue with its reasons, and a sweep's own page.
+"use strict";
+
+const HUES = 6;
+const MIN_SWEEPS_LISTED = 6;
+const hues = new Map();
+
+const isLive = (sweep) => sweep.queued + sweep.running > 0;
+
+/** A sweep keeps its colour while it lives, and a new one takes the colour that is least used. */
+function assignHues(sweeps) {
+  const live = sweeps.filter(isLive).map((sweep) => sweep.submission).reverse();
+  for (const id of hues.keys()) if (!live.includes(id)) hues.delete(id);
+  for (const id of live.filter((id) => !hues.has(id))) {
+    const uses = Array(HUES).fill(0);
+    for (const hue of hues.values()) uses[hue] += 1;
+    hues.set(id, uses.indexOf(Math.min(...uses)));
+  }
+}
+
+const hueOf = (sweep) => (hues.has(sweep.submission) ? `hue${hues.get(sweep.submission)}` : "");
+
+function sweepsPanel({ sweeps, unfinished_sweeps }) {
+  const live = sweeps.filter(isLive);
+  const ended = sweeps.filter((sweep) => !isLive(sweep)).slice(0, Math.max(MIN_SWEEPS_LISTED - live.length, 2));
+  const hidden = unfinished_sweeps - live.length;
+  return panel(
+    "Sweeps",
+    muted(`${count(unfinished_sweeps)} unfinished`),
+    h("ul.rows.sweeps", [...live, ...ended].map((sweep) => h("li", sweepProgress(sweep)))),
+    !sweeps.length && note("Nothing has been submitted yet. Try ", h("code", "benchfleet run -- echo hello"), "."),
+    hidden > 0 && note(`And ${count(hidden)} more unfinished.`),
+  );
+}
+
+function sweepProgress(sweep) {
+  const { succeeded, failed, cancelled } = sweep.outcomes;
+  const uncounted = Math.max(sweep.ended - succeeded - failed - cancelled, 0);
+  const parts = Object.entries({ succeeded, failed, cancelled, ended: uncounted, running: sweep.running, queued: sweep.queued });
+  const present = parts.filter(([, jobs]) => jobs > 0);
+  const summary = present.map(([state, jobs]) => `${count(jobs)} ${state}`).join(", ");
+  const failures = [...sweep.first_failures.map((id) => jobLink(id)), failed > sweep.first_failures.length && "…"];
+  return [
+    h(
+      "div.heading",
+      h("h3", h("i.dot", { class: hueOf(sweep) }), sweepLink(sweep.submission, sweep.name), muted(` @${sweep.submission} · ${sweep.owner}`)),
+      h("span.figure", `${count(sweep.ended)} / ${count(sweep.ended + sweep.running + sweep.queued)}`),
+    ),
+    h("div.bar", { role: "img", "aria-label": summary, title: summary }, present.map(([state, jobs]) => h("i", { class: state, style: `flex: ${jobs}` }))),
+    note(
+      joined([
+        sweep.running && `${count(sweep.running)} running`,
+        sweep.queued && `${count(sweep.queued)} queued`,
+        failed && [h("span.bad", `${count(failed)} failed`), " (", joined(failures, ", "), ")"],
+        cancelled && `${count(cancelled)} cancelled`,
+        ago(sweep.submitted_at),
+        succeeded && historyLink(sweep.name),
+      ]),
+    ),
+  ];
+}
+
+function queuePanel({ lines, line_count, queued }) {
+  const row = (line) =>
+    h(
+      "li",
+      h(
+        "div.heading",
+        h("h3", jobLink(line.job, line.name), muted(` ${line.owner}`, line.priority !== 0 && ` · priority ${line.priority}`)),
+        h("span.figure", plural(line.count, "job")),
+      ),
+      note(badge(line.reason.code), ` Job ${line.job}: ${line.reason.text}`),
+    );
+  return panel(
+    "Queue",
+    muted(`${count(queued)} waiting`),
+    h("ul.rows.queue", lines.map(row)),
+    !lines.length && note(queued ? "They back off before their next attempts." : "Nothing waits."),
+    line_count > lines.length && note(`And ${plural(line_count - lines.length, "more line")} of jobs with other needs.`),
+  );
+}
+
+function sweepPage({ jobs, page, pages }, overview, query) {
+  const sweep = overview.sweeps.find((sweep) => sweep.submission === Number(query.id));
+  const name = sweep?.name ?? jobs[0]?.name;
+  const near = [...new Set([1, page - 1, page, page + 1, pages])].filter((number) => number >= 1 && number <= pages);
+  const pager = tabs(near, page, (page) => address("sweep", { id: query.id, page }), (page) => `Page ${count(page)}`);
+  return [
+    h("h1", name, muted(`@${query.id}`)),
+    sweep ? h("section.panel", sweepProgress(sweep)) : name && note(historyLink(name)),
+    panel("Jobs", pager, jobs.length ? jobTable(jobs, false) : note("No jobs here.")),
+  ];
+}
