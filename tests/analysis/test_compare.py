@@ -20,7 +20,7 @@ def verdicts(comparison):
 @pytest.mark.parametrize(
     ("make", "scale", "verdict", "status"),
     [
-        (rate, 1, "no_change", 0),
+        (rate, 1, "not_significant", 0),
         (rate, 0.95, "regression", 1),
         (rate, 1.05, "improvement", 0),
         (rate, 0.985, "within_threshold", 0),
@@ -29,7 +29,7 @@ def verdicts(comparison):
         (latency, 0.95, "improvement", 0),
         (wall_time, 1.05, "regression", 1),
         (checksum, 1.05, "changed", 4),
-        (checksum, 1, "no_change", 0),
+        (checksum, 1, "not_significant", 0),
     ],
 )
 def test_the_verdict_respects_the_direction_and_the_threshold(cli, make, scale, verdict, status):
@@ -108,10 +108,10 @@ def test_gpu_models_are_never_pooled():
     fast, slow = attempt(model="H100"), attempt(model="A100")
     found = compare(repeats(2, on=fast) + repeats(on=slow), repeats(2, on=fast) + repeats(0.9, on=slow)).findings
     assert [(one.hardware, one.base_n, one.verdict) for one in found] == [
-        ("H100", 5, "no_change"),
+        ("H100", 5, "not_significant"),
         ("A100", 5, "regression"),
     ]
-    assert verdicts(compare(repeats(on=fast), repeats(on=fast) + repeats(on=slow))) == ["no_change", "unmatched"]
+    assert verdicts(compare(repeats(on=fast), repeats(on=fast) + repeats(on=slow))) == ["not_significant", "unmatched"]
     assert compare(repeats(on=slow), repeats(2, on=fast)).doubts == ["the GPU models differ"]
 
 
@@ -191,7 +191,7 @@ def test_bad_usage(cli, flags, message):
 def test_markdown_and_csv(cli):
     base, new = (repeats(scale, params={"x": "=1"}) + repeats(params={"x": "a|<b>@team"}) for scale in (1, 0.9))
     text = cli("compare", base, new, "--markdown").out
-    assert "**failed: 1 regression, 1 no change**" in text
+    assert "**failed: 1 regression, 1 not significant**" in text
     assert "| a\\|\\<b\\>@\u200bteam | tg (t/s) |" in text
     row = next(csv.DictReader(io.StringIO(cli("compare", base, new, "--csv").out)))
     assert (row["x"], row["verdict"], float(row["change"])) == ("'=1", "regression", pytest.approx(-0.1))

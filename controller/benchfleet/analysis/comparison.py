@@ -119,7 +119,7 @@ def _verdict(change: Change, better: str | None, threshold: float) -> Verdict:
     if change.low is None:
         return "untested"
     if not change.is_significant:
-        return "no_change"
+        return "not_significant"
     if abs(change.estimate) <= threshold + _ROUNDING:
         return "within_threshold"
     if better is None:

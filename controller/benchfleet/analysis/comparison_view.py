@@ -17,7 +17,7 @@ MAX_ROWS = 200
 """That many still fit in a comment on a pull request."""
 MAX_DIFFERENCES = 20
 CSV_FIELDS = ("hardware", "metric", "step", "unit", "better", "base", "new", "base_n", "new_n", "change", "low", "high")
-_QUIET: tuple[Verdict, ...] = ("no_change", "within_threshold", "untested")
+_QUIET: tuple[Verdict, ...] = ("not_significant", "within_threshold", "untested")
 _URGENCY = {verdict: rank for rank, verdict in enumerate(get_args(Verdict))}
 
 
@@ -82,11 +82,11 @@ def remarks(comparison: Comparison) -> Iterator[str]:
     if comparison.tests:
         together = f"the {comparison.tests} intervals hold together" if comparison.tests > 1 else "the interval holds"
         yield f"{together} with 95% confidence; the threshold is {comparison.threshold * 100:g}%"
-    hidden = [_worst_case(found) for found in gating if found.verdict == "no_change"]
+    hidden = [_worst_case(found) for found in gating if found.verdict == "not_significant"]
     if (worst := max(hidden, default=0)) > comparison.threshold:
         count = sum(case > comparison.threshold for case in hidden)
         size = f"up to {worst:.1%}" if worst < 10 else "any size"
-        yield f"in {count} with no change, noise could hide a regression of {size}; more repeats would narrow that"
+        yield f"in {count} of those not significant, noise could hide a regression of {size}; more repeats would help"
 
 
 def comparison_text(comparison: Comparison, title: str) -> str:

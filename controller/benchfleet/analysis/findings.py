@@ -16,7 +16,7 @@ Verdict = Literal[
     "improvement",
     "still_failing",
     "within_threshold",
-    "no_change",
+    "not_significant",
 ]
 """In the order of how much a reader needs to see them."""
 
