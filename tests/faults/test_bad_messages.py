@@ -24,15 +24,21 @@ def publish(cluster, messages):
     on_bus(cluster.url, send)
 
 
+async def session_of_n1(bus):
+    beats = await bus.subscribe(subjects.beats("n1"))
+    return msgpack.decode((await beats.next_msg(30)).data)["session"]
+
+
 def beat(**fields):
     return msgpack.encode(Heartbeat(incarnation="i", session="s", sequence=1, inventory_digest="d", **fields))
 
 
 def test_bad_messages_are_dropped_and_counted(cluster):
-    controller, agent = cluster.add_controller(), cluster.add_agent("n1")
+    controller, agent = cluster.add_controller("--node-timeout=10s"), cluster.add_agent("n1")
     cluster.await_nodes("n1")
     job = GatedJob(cluster).started()
     token = cluster.client.show(job.id).attempts[0].token
+    session = on_bus(cluster.url, session_of_n1)
     heard = [subjects.beats("n1"), subjects.reports("n1"), subjects.log("n1", token), subjects.REQUESTS]
     exits = [
         Exit(token=token, failed_step=7),
@@ -44,7 +50,7 @@ def test_bad_messages_are_dropped_and_counted(cluster):
         (subjects.beats("n2"), beat(inventory=Inventory(), highest_job=2**53)),
         (subjects.beats("n2"), beat(inventory=Inventory(labels={"a": "\0" * 900_000}))),
         (subjects.log("n1", token), msgpack.encode(LogChunk(step=5, offset=0, data=b"x"))),
-        *((subjects.reports("n1"), msgpack.encode(Report(session="s", sequence=1, items=[item]))) for item in exits),
+        *((subjects.reports("n1"), msgpack.encode(Report(session=session, sequence=1, items=[it]))) for it in exits),
     ]
     publish(cluster, bad)
     until(lambda: cluster.client.status().dropped_messages == len(bad))

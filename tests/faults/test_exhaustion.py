@@ -53,9 +53,9 @@ def test_the_brokers_disk_fills(small_disk, cluster_on, tmp_path):
 
     filler = fill(small_disk)
     ends.end()
-    controller.await_event("interrupted")
+    controller.await_event("interrupted", timeout=60)
     filler.unlink()
-    # nats-server turns JetStream off for good when a write fails.
+    # After a failed write, a stream of 2.9.10 hangs until the server is killed.
     broker.kill()
     broker.start()
     for job in (ends, goes_on, earlier):
@@ -149,6 +149,20 @@ def test_the_oldest_logs_make_room_but_not_for_a_large_one(cluster):
     assert not any(record.warnings for record in new)
     running.succeeds()
     assert len(cluster.stored_results()) == 52
+
+
+def test_a_log_stream_without_room_does_not_hold_back_a_result(cluster):
+    cluster.add_controller("--node-timeout=10s")
+    cluster.add_agent("n1")
+    cluster.await_nodes("n1")
+
+    async def shrink(bus):
+        config = (await jetstream.stream_info(bus, subjects.LOGS_STREAM)).config
+        await jetstream.call(bus, f"STREAM.UPDATE.{subjects.LOGS_STREAM}", config | {"max_bytes": 1000})
+
+    on_bus(cluster.url, shrink)
+    (record,) = cluster.client.wait(cluster.client.submit(["seq", "10000"]), timeout=45)
+    assert record.state == "succeeded" and "the broker did not store the last" in record.warnings[0]
 
 
 def test_the_kernel_would_pick_the_job_and_the_node_goes_on(cluster):

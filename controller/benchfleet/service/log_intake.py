@@ -25,7 +25,7 @@ ASK_AGAIN_SECONDS = 2.0
 BLOCKED_LOG_SECONDS = 10.0
 """How long an attempt's end waits for room in a full log stream."""
 MISSING_LOG_SECONDS = 60.0
-"""How long it waits for a log that the agent, though alive, does not send."""
+"""How long it waits for a log that the agent, though alive, does not send, or that the broker's disk refuses."""
 YIELD_AFTER_BYTES = 64 * KIB
 STORED_OVERHEAD_BYTES = 30
 
@@ -34,6 +34,7 @@ class LogWatches:
     """The watches of running attempts, and the verdicts that they lead to."""
 
     def __init__(self, book: RuleBook) -> None:
+        self.stream_is_full = False
         self.followed_through = 0
         """The sequence up to which the log stream has been followed."""
         self._book = book
@@ -101,7 +102,7 @@ class LogIntake:
         repeated, watch.exit = watch.exit is not None, report
         if not repeated:
             watch.progressed = now
-        patience = BLOCKED_LOG_SECONDS if report.log_blocked else MISSING_LOG_SECONDS
+        patience = BLOCKED_LOG_SECONDS if report.log_blocked and self._watches.stream_is_full else MISSING_LOG_SECONDS
         if not watch.lacks(report.steps) or now - watch.progressed > patience:
             self._core.rank_ended(node, report)
         elif repeated:

@@ -55,8 +55,6 @@ class Retention:
 
     async def run(self, bytes_read: Callable[[], int]) -> None:
         seen, idle, settled = -1, 0, False
-        if self._capacity <= 0:
-            await asyncio.Event().wait()  # An operator has lifted the stream's limit.
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             idle += 1
@@ -66,8 +64,11 @@ class Retention:
 
     async def _make_room(self) -> bool:
         """False if it is to be tried again soon."""
-        state = await self._state()
-        if state.bytes <= self._capacity * (LOW_WATER if self._evicting else HIGH_WATER):
+        info = await jetstream.stream_info(self._nats, subjects.LOGS_STREAM)
+        # An operator may change the limit at any time, or lift it.
+        state, self._capacity = info.state, info.config["max_bytes"]
+        self._watches.stream_is_full = 0 < self._capacity * NEARLY_FULL < state.bytes + MAX_CHUNK_BYTES
+        if self._capacity <= 0 or state.bytes <= self._capacity * (LOW_WATER if self._evicting else HIGH_WATER):
             self._evicting = False
             return True
         if not self._surveyed:
