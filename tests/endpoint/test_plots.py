@@ -43,8 +43,10 @@ def test_plot_only_with_nothing_to_plot(command, tmp_path):
 
 def test_the_efficiency_plot_shows_the_measured_tokens(bench, results):
     levels = bench("--concurrency", "1,2", "--gpus", 4).levels
-    summary = results / "run/c1/summary.json"
-    summary.write_text(json.dumps(levels[0] | {"field_of_a_later_version": 1}))
+    for level, speed in zip(levels, (90, 70), strict=True):
+        # The mock has no delay, so its own speed per user may be unknown.
+        level |= {"output_tokens_per_s_per_user": {"mean": speed}, "field_of_a_later_version": 1}
+        (results / f"run/c{level['concurrency']}/summary.json").write_text(json.dumps(level))
     figure = plots._figure(plots._PLOTS[-1], read_series(summaries_in(results), print))
     expected = [[level["output_tokens_per_s_per_user"]["mean"], level["output_tokens_per_s"] / 4] for level in levels]
     assert figure.axes[0].lines[0].get_xydata().tolist() == expected

@@ -99,8 +99,8 @@ def _about_lengths(level: Level, good: Sequence[Request]) -> Iterator[str]:
             f"{short} of {len(good)} answers stopped short of --osl {osl} (the mean is {level.output_tokens.mean:.1f} "
             "tokens): the server does not obey ignore_eos, or its context is full"
         )
-    if whole := sum(request.chunks == 1 and (request.output_tokens or 0) > 1 for request in good):
-        yield f"{whole} answers came in one chunk, so they have no inter-token latency; is a proxy buffering them?"
+    if whole := sum(not request.itl_ms and (request.output_tokens or 0) > 1 for request in good):
+        yield f"{whole} answers came all at once, so their inter-token latency is unknown; is a proxy buffering them?"
     if cached := sum((r.cached_tokens or 0) > (r.input_tokens or math.inf) - r.asked_input_tokens / 2 for r in good):
         yield f"{cached} prompts were in the server's cache, which shortens TTFT; use another --seed"
     asked, reached = sum(request.asked_input_tokens for request in good) / len(good), level.input_tokens.mean
