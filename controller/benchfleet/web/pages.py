@@ -124,5 +124,5 @@ def _job_in_brief(job: JobRecord) -> object:
         "nodes": job.attempts[-1].nodes if job.attempts else [],
         "attempts": len(job.attempts),
         "cause": cause_of(job) if job.state == "failed" else None,
-        "metrics": sorted(job.metrics, key=lambda metric: metric.tool == "benchfleet")[:METRICS_PER_ROW],
+        "metrics": ([metric for metric in job.metrics if metric.tool != "benchfleet"] or job.metrics)[:METRICS_PER_ROW],
     }

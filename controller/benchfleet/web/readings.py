@@ -15,8 +15,10 @@ FRESH_SECONDS = 1.0
 REST_FACTOR = 8
 """After an answer that took long, wait this many times as long, so that a large cluster is asked less often."""
 MAX_REST_SECONDS = 10.0
-WAIT_SECONDS = 1.0
+WAIT_SECONDS = 0.1
 """How long a tab waits for a new answer before it gets the last one."""
+FIRST_WAIT_SECONDS = 2.0
+"""The same, when there is no recent one."""
 MAX_READINGS = 200
 
 
@@ -54,7 +56,9 @@ class Readings:
         if len(self._readings) > MAX_READINGS and (oldest := self._readings.popitem(last=False)[1].task):
             await stop_tasks(oldest)
         assert reading.task
-        await asyncio.wait([reading.task], timeout=max(reading.asked_at + WAIT_SECONDS - time.monotonic(), 0))
+        is_recent = reading.read_at is not None and reading.asked_at - reading.read_at < 2 * MAX_REST_SECONDS
+        deadline = reading.asked_at + (WAIT_SECONDS if is_recent else FIRST_WAIT_SECONDS)
+        await asyncio.wait([reading.task], timeout=max(deadline - time.monotonic(), 0))
         if reading.task.done() and not reading.task.cancelled():
             reading.task.result()
         now = time.monotonic()

@@ -1,6 +1,7 @@
 """`benchfleet controller`."""
 
 import argparse
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ EXAMPLES = [
     "benchfleet controller --config /etc/benchfleet/controller.toml --metrics-port 9470",
 ]
 MIN_NODE_TIMEOUT_SECONDS = 0.5
+COLLECTION_THRESHOLDS = (20_000, 10, 10)
+"""With Python's own, the collector walks a long queue's jobs again and again."""
 DEFAULT_METRICS_ADDRESS = "127.0.0.1"
 
 
@@ -76,7 +79,10 @@ def main(args: argparse.Namespace) -> int:
     )
     # The first reader compiles its patterns, which would otherwise delay the first job.
     MetricReader().feed(b"\n")
-    uvloop.run(Controller(servers, credentials, settings, RuleBook.load(args.rules or ()), _monitor(args)).run())
+    controller = Controller(servers, credentials, settings, RuleBook.load(args.rules or ()), _monitor(args))
+    gc.freeze()
+    gc.set_threshold(*COLLECTION_THRESHOLDS)
+    uvloop.run(controller.run())
     return 0
 
 

@@ -47,7 +47,7 @@ function totals(nodes, overview) {
     total("Jobs running", overview.running),
     total("Jobs queued", overview.queued),
     total("Nodes ready", ready, nodes.length),
-    total("GPUs quarantined", inState("quarantined"), null, inState("quarantined") > 0),
+    total("Quarantined", inState("quarantined"), null, inState("quarantined") > 0),
   );
 }
 
@@ -65,7 +65,7 @@ function nodeCard(node, holder) {
       "a.gpu",
       { ...gpuLook(gpu, holder(job)), href },
       h("small", index),
-      h("b", { class: job > 9999 ? "long" : "" }, job ?? { quarantined: "✕", drained: "–", foreign: "?" }[state] ?? "\u00a0"),
+      h("b", { class: job > 9999 ? "long" : "" }, job ?? { quarantined: "✕", foreign: "?" }[state] ?? "\u00a0"),
       heat != null && h("small", rounded(heat, "°")),
       load != null && h("i.load", { style: `width: ${Math.round(load)}%` }),
     );

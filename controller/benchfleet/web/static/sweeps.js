@@ -2,7 +2,7 @@
 "use strict";
 
 const HUES = 6;
-const MIN_SWEEPS_LISTED = 6;
+const MIN_SWEEPS_LISTED = 5;
 const hues = new Map();
 
 const isLive = (sweep) => sweep.queued + sweep.running > 0;
@@ -22,7 +22,7 @@ const hueOf = (sweep) => (hues.has(sweep.submission) ? `hue${hues.get(sweep.subm
 
 function sweepsPanel({ sweeps, unfinished_sweeps }) {
   const live = sweeps.filter(isLive);
-  const ended = sweeps.filter((sweep) => !isLive(sweep)).slice(0, Math.max(MIN_SWEEPS_LISTED - live.length, 2));
+  const ended = sweeps.filter((sweep) => !isLive(sweep)).slice(0, Math.max(MIN_SWEEPS_LISTED - live.length, 1));
   const hidden = unfinished_sweeps - live.length;
   return panel(
     "Sweeps",
@@ -46,7 +46,7 @@ function sweepProgress(sweep) {
       h("h3", h("i.dot", { class: hueOf(sweep) }), sweepLink(sweep.submission, sweep.name), muted(` @${sweep.submission} · ${sweep.owner}`)),
       h("span.figure", `${count(sweep.ended)} / ${count(sweep.ended + sweep.running + sweep.queued)}`),
     ),
-    h("div.bar", { role: "img", "aria-label": summary, title: summary }, present.map(([state, jobs]) => h("i", { class: state, style: `flex: ${jobs}` }))),
+    h("div.bar", { class: hueOf(sweep), role: "img", "aria-label": summary, title: summary }, present.map(([state, jobs]) => h("i", { class: state, style: `flex: ${jobs}` }))),
     note(
       joined([
         sweep.running && `${count(sweep.running)} running`,
@@ -58,6 +58,17 @@ function sweepProgress(sweep) {
       ]),
     ),
   ];
+}
+
+/** Retries, and the jobs of `same_node` or `each`, stand in lines of their own, often for one and the same reason. */
+function alike(lines) {
+  const merged = new Map();
+  for (const line of lines) {
+    const key = JSON.stringify([line.name, line.owner, line.priority, line.reason]);
+    if (merged.has(key)) merged.get(key).count += line.count;
+    else merged.set(key, { ...line });
+  }
+  return [...merged.values()];
 }
 
 function queuePanel({ lines, line_count, queued }) {
@@ -74,7 +85,7 @@ function queuePanel({ lines, line_count, queued }) {
   return panel(
     "Queue",
     muted(`${count(queued)} waiting`),
-    h("ul.rows.queue", lines.map(row)),
+    h("ul.rows.queue", alike(lines).map(row)),
     !lines.length && note(queued ? "They back off before their next attempts." : "Nothing waits."),
     line_count > lines.length && note(`And ${plural(line_count - lines.length, "more line")} of jobs with other needs.`),
   );

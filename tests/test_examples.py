@@ -1,0 +1,86 @@
+"""Every example job file loads. Those that need a GPU's tools also run, with a script standing in for the tool."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from benchfleet.jobfile import load_job
+from tests.support.cluster import Cluster
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("examples"))) as cluster:
+        cluster.add_controller()
+        for name, shape in (("new-good", "nvswitch-8"), ("new-slow", "nvswitch-8"), ("new-short", "7")):
+            cluster.add_agent(name, shape)
+        cluster.await_nodes("new-good", "new-slow", "new-short")
+        yield cluster
+
+
+def stand_in(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.rglob("*.toml")), ids=lambda file: str(file.relative_to(EXAMPLES)))
+def test_a_job_file_loads(file):
+    assert load_job(file).steps
+
+
+def test_the_readme_lists_every_example():
+    readme = (EXAMPLES / "README.md").read_text()
+    names = {path.name for path in EXAMPLES.iterdir()} - {"README.md", "__pycache__"}
+    assert [name for name in names if f"]({name}" not in readme] == []
+
+
+def test_acceptance_fails_a_slow_node_and_one_that_lacks_a_gpu(nodes, tmp_path):
+    stand_in(
+        tmp_path,
+        "all_reduce_perf",
+        """[ "$BENCHFLEET_NODE" = new-slow ] && bus=90.00 || bus=460.00
+echo "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong"
+echo "  8589934592  2147483648  float  sum  -1  32000  260.00  $bus  0  32000  260.00  $bus  0"
+echo "# Out of bounds values : 0 OK"
+echo "# Avg bus bandwidth    : $bus"
+""",
+    )
+    nodes.client.drain("new-good")
+    jobs = nodes.client.run(EXAMPLES / "acceptance.toml", on=["new-*"], path=[str(tmp_path)])
+    nodes.client.resume("new-good")
+    good, short, slow = jobs
+    assert (good.state, short.state, short.attempts) == ("succeeded", "failed", [])
+    assert [attempt.diagnosis.category for attempt in slow.attempts] == ["wrong_result"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "devices"),
+    [("podman", "--device nvidia.com/gpu={} --device nvidia.com/gpu={} "), ("docker", '--gpus "device={},{}" ')],
+)
+def test_a_container_gets_only_its_gpus_and_is_removed_after_a_failure(nodes, tmp_path, engine, devices):
+    stand_in(tmp_path, engine, f'echo "$@" >>{tmp_path}/calls; [ "$1" = rm ]')
+    (job,) = nodes.client.run(
+        EXAMPLES / "container.toml", set={"engine": [engine]}, path=[str(tmp_path)], max_attempts=1
+    )
+    run, remove = (tmp_path / "calls").read_text().splitlines()
+    assert run.startswith(f"run --rm --name benchfleet-{job.id}-1 ")
+    assert devices.format(*job.attempts[0].nodes[0].gpus) + "docker.io" in run
+    assert (job.state, remove) == ("failed", f"rm --force benchfleet-{job.id}-1")
+
+
+def test_the_gate_passes_an_equal_run_and_stops_a_slower_one(nodes, tmp_path):
+    stand_in(tmp_path, "llama-bench", 'echo "::metric tg128 $SPEED.$((BENCHFLEET_JOB_ID % 5)) t/s"')
+    (tmp_path / "job.toml").write_text(f'path = ["{tmp_path}"]\n' + (EXAMPLES / "ci" / "sweep.toml").read_text())
+
+    def gate(speed):
+        flags = [f"--server={nodes.url}", f"--env=SPEED={speed}", "--on=new-good"]
+        return subprocess.run([EXAMPLES / "ci" / "gate.sh", "base.json", "job.toml", *flags], cwd=tmp_path).returncode
+
+    assert gate(100) == 4
+    (tmp_path / "results.json").rename(tmp_path / "base.json")
+    assert (gate(100), gate(80)) == (0, 1)
+    assert "tg128" in (tmp_path / "comparison.md").read_text()

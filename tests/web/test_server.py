@@ -1,0 +1,93 @@
+"""Who the dashboard answers, and how it shares the cluster's answers."""
+
+import asyncio
+
+import pytest
+
+from benchfleet.web.logs import CONTEXT_LINES, MAX_LINE_CHARS, TAIL_LINES, Excerpt
+from benchfleet.web.readings import Readings
+from benchfleet_proto.errors import UnreachableError
+from tests.support.waiting import until
+from tests.web.serving import fetch
+
+
+@pytest.mark.parametrize("path", ["/", "/app.js", "/data/overview", "/nothing"])
+@pytest.mark.parametrize("query", ["", "?token=", "?token=wrong", "?token=%C3%A9%FF"])
+def test_nothing_is_served_without_the_token(dashboard, path, query):
+    status, _, text = fetch(dashboard.port, path + query)
+    assert (status, dashboard.token in text) == (403, False)
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("localhost:9000", 200), ("127.0.0.1", 200), ("example.test", 403), ("localhost.example.test", 403), ("", 403)],
+)
+def test_the_host_header_must_name_the_loopback(dashboard, host, status):
+    assert fetch(dashboard.port, f"/?token={dashboard.token}", Host=host)[0] == status
+
+
+def test_it_is_read_only_and_keeps_its_token_to_itself(dashboard):
+    assert dashboard.link.startswith("http://127.0.0.1:")
+    assert fetch(dashboard.port, f"/data/overview?token={dashboard.token}", "POST")[0] == 405
+    headers = fetch(dashboard.port, f"/?token={dashboard.token}")[1]
+    assert (headers["Referrer-Policy"], headers["Set-Cookie"]) == ("no-referrer", None)
+    assert "default-src 'none'" in headers["Content-Security-Policy"]
+
+
+@pytest.mark.parametrize(
+    ("source", "query", "problem"),
+    [
+        ("job", {"id": "999999"}, "there is no job 999999"),
+        ("job", {"id": "x"}, "id must be a whole number"),
+        ("sweep", {"id": "999999"}, "there is no submission @999999"),
+        ("node", {"name": "absent"}, "there is no node 'absent'"),
+        ("history", {"name": "absent"}, "nothing was submitted under the name 'absent'"),
+    ],
+)
+def test_a_bad_address_names_its_fault(dashboard, source, query, problem):
+    assert problem in until(lambda: dashboard.ask(source, **query)["problem"])
+
+
+def test_a_long_sweep_is_read_a_page_at_a_time(shown, dashboard):
+    sweep = shown.client.submit(["true"], name="long", gpus=64, repeat=250)
+    shown.client.cancel(sweep)
+    last = dashboard.value("sweep", id=sweep.submission, page=3)
+    assert (last["pages"], [job["id"] for job in last["jobs"]]) == (3, list(sweep.ids[200:]))
+
+
+def test_a_port_that_is_taken_is_named(shown, dashboard):
+    done = shown.cli("dashboard", "--port", dashboard.port)
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert f"port {dashboard.port}: Address already in use; see --port".encode() in done.stderr
+
+
+async def test_tabs_share_one_question_and_keep_the_last_answer_through_a_failure():
+    readings, questions = Readings(), []
+
+    async def ask():
+        questions.append(None)
+        await asyncio.sleep(0)
+        if len(questions) > 1:
+            raise UnreachableError("away")
+        return 7
+
+    answers = await asyncio.gather(*(readings.read("key", ask, fresh_seconds=0) for _ in range(50)))
+    assert (len(questions), {bytes(answer.value) for answer in answers}) == (1, {b"7"})
+    while not (answer := await readings.read("key", ask)).problem:
+        await asyncio.sleep(0)
+    assert (bytes(answer.value), answer.problem) == (b"7", "away")
+
+
+@pytest.mark.parametrize("piece", [1, 7, 10**6])
+def test_an_excerpt_has_the_evidence_and_the_end_however_the_log_is_cut(piece):
+    log = b"ok\r\n" * 99 + b"1%\r\x1b[31mGPU Hang\x1b[0m\r2%\n" + b"ok\n" * 2000 + b"x" * 5000 + b"\n10%\r20%"
+    excerpt = Excerpt(100, "GPU Hang")
+    for start in range(0, len(log), piece):
+        excerpt.add(log[start : start + piece])
+    lines = excerpt.lines()
+    assert [line.number for line in lines] == [
+        *range(100 - CONTEXT_LINES, 101 + CONTEXT_LINES),
+        *range(2102 - TAIL_LINES, 2103),
+    ]
+    assert [line for line in lines if line.is_evidence] == [(100, "GPU Hang", True)]
+    assert [line.text for line in (lines[0], *lines[-2:])] == ["ok", "x" * MAX_LINE_CHARS + "…", "20%"]
