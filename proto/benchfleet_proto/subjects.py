@@ -12,6 +12,9 @@ FILES_STREAM = "BENCHFLEET_FILES"
 ARTIFACTS_STREAM = "BENCHFLEET_ARTIFACTS"
 LEASE_BUCKET = "BENCHFLEET_LEASE"
 
+NUMBER_HEADER = "Benchfleet-Number"
+"""On each result and spec that a controller stores."""
+
 JOURNAL = "benchfleet.journal"
 SPECS = "benchfleet.specs"
 RESULTS = "benchfleet.results"

@@ -128,3 +128,13 @@ def test_tail_keeps_the_last_lines_however_they_are_cut(data, lines):
     for byte in data:
         tail.add(bytes([byte]))
     assert tail.value() == b"".join(data.splitlines(keepends=True)[-lines:] if lines else [])
+
+
+def test_run_waits_for_the_repeats_that_precision_adds(fleet):
+    job = {
+        "command": 'echo "::metric speed $((100 + BENCHFLEET_JOB_ID * noise)) t/s"',
+        "matrix": {"noise": [0, 1000]},
+        "repeat": {"min": 2, "max": 5, "precision": "0.001%"},
+    }
+    noises = [record.params["noise"] for record in fleet.client.run(job)]
+    assert (noises.count(0), noises.count(1000)) == (2, 5)

@@ -65,3 +65,10 @@ async def test_a_stream_that_is_ahead_of_the_journal_is_noticed(bus, index):
     behind = Successor(bus, index, 3)
     assert await behind.publisher.resume("cluster")
     assert (behind.backlog.stored, list(behind.backlog.items)) == (5, [])
+
+
+async def test_the_index_skips_what_no_controller_stored(bus, index):
+    for body in (b'{"id": 1, "name": "x"}', b'{"a":' * 100_000):
+        await jetstream.append(bus, f"{RESULTS}.stranger", body, {"From": "a stranger"})
+    await index.catch_up(bus)
+    assert index.latest_ids(10) == []

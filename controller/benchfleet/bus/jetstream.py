@@ -49,7 +49,7 @@ def is_clustered(nats: Client) -> bool:
 
 async def call(nats: Client, method: str, body: object = None, timeout: float = CALL_SECONDS) -> dict[str, Any]:
     reply = await nats.request(f"$JS.API.{method}", b"" if body is None else msgspec.json.encode(body), timeout=timeout)
-    return _checked(reply.data)
+    return checked(reply.data)
 
 
 async def append(
@@ -57,7 +57,7 @@ async def append(
 ) -> int:
     """The sequence at which the message was stored."""
     reply = await nats.request(subject, data, timeout=timeout, headers=headers)
-    return int(_checked(reply.data)["seq"])
+    return int(checked(reply.data)["seq"])
 
 
 async def stream_info(nats: Client, stream: str, **query: object) -> StreamInfo:
@@ -73,7 +73,7 @@ async def get_message(nats: Client, stream: str, **query: object) -> StoredMessa
         raise
 
 
-def _checked(data: bytes) -> dict[str, Any]:
+def checked(data: bytes) -> dict[str, Any]:
     reply: dict[str, Any] = msgspec.json.decode(data)
     if error := reply.get("error"):
         raise JetStreamError(error.get("err_code", 0), error.get("description", ""))

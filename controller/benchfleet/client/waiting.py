@@ -36,7 +36,7 @@ async def as_finished(
 ) -> AsyncIterator[JobRecord]:
     """Each job's final record, once, as it ends. Ids that never were jobs are passed over."""
     waiting = set(ranges.ids_in(wanted))
-    seen_unfinished: set[int] | None = None
+    seen_unfinished: set[int] = set()
     missing_since: float | None = None
     published: asyncio.Queue[JobRecord] = asyncio.Queue()
 
@@ -49,7 +49,7 @@ async def as_finished(
         while waiting:
             progress = await channel.call(api.Unfinished(ranges=list(wanted)), api.Progress, math.inf)
             unfinished = set(ranges.ids_in(progress.unfinished))
-            seen_unfinished = unfinished if seen_unfinished is None else seen_unfinished
+            seen_unfinished |= unfinished
             while not published.empty():
                 if (record := published.get_nowait()).id in waiting:
                     waiting.remove(record.id)
@@ -60,16 +60,19 @@ async def as_finished(
                     yield record
                 else:
                     unfinished.add(record.id)
-            waiting &= seen_unfinished | unfinished
+            # Until the last job has ended, an unused id may yet become a repeat that `precision` calls for.
+            if not unfinished:
+                waiting &= seen_unfinished
             missing_since = (missing_since or time.monotonic()) if waiting and waiting.isdisjoint(unfinished) else None
             if missing_since and time.monotonic() - missing_since > MISSING_SECONDS:
                 raise lost_with_the_store(ranges.format_ranges(ranges.ranges_of(waiting)[:10]))
             if on_progress:
                 on_progress(progress)
             deadline = asyncio.get_running_loop().time() + max(POLL_SECONDS, len(waiting) / JOBS_PER_POLL_SECOND)
-            while waiting and (found := await _next(published, deadline)):
+            while waiting and (unfinished or missing_since) and (found := await _next(published, deadline)):
                 if found.id in waiting:
                     waiting.remove(found.id)
+                    unfinished.discard(found.id)
                     yield found
 
 

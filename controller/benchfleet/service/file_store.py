@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from benchfleet.bus import jetstream
 from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.scheduler.state import State
-from benchfleet.service.streams import _room_for_logs as spare_room
+from benchfleet.service.streams import spare_room
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import InputError

@@ -15,7 +15,7 @@ from benchfleet.scheduler.facts import Submitted
 from benchfleet_proto import FORMAT_VERSION, subjects
 from benchfleet_proto.record import JobRecord
 
-FILE_NAME = "index-2.sqlite"
+FILE_NAME = "index-1.sqlite"
 """A release that changes the tables changes this name, and so rebuilds."""
 ROWS_PER_COMMIT = 2000
 
@@ -87,7 +87,8 @@ class Index:
             async with StreamReader(nats, stream, f"{subject}.>", seq + 1) as reader:
                 bodies = []
                 async for message in reader.backlog():
-                    bodies.append(message.data)
+                    if subjects.NUMBER_HEADER in (message.headers or {}):
+                        bodies.append(message.data)
                     if len(bodies) == ROWS_PER_COMMIT:
                         self.add(stream, bodies, message.seq)
                         bodies = []

@@ -13,12 +13,13 @@ from typing import Generic, TypeVar
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
+from benchfleet.bus.appender import Appender
 from benchfleet.bus.reader import StreamReader
 from benchfleet.scheduler.state import Backlog
 from benchfleet.service.index import Index
+from benchfleet_proto.subjects import NUMBER_HEADER
 from benchfleet_proto.units import MIB
 
-NUMBER_HEADER = "Benchfleet-Number"
 MAX_IN_FLIGHT = 256
 MAX_BYTES_IN_FLIGHT = 4 * MIB
 TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
@@ -79,17 +80,18 @@ class Publisher(Generic[T]):
             self._wake.set()
 
     async def run(self, on_stored: Callable[[list[T]], None]) -> None:
+        appender = Appender(self._nats)
         while True:
             await self._wake.wait()
             self._wake.clear()
             while self._journalled > self._backlog.stored:
                 messages, through = self._next_messages()
-                outcomes = await asyncio.gather(
-                    *(self._append(offset, *message) for offset, message in enumerate(messages)), return_exceptions=True
+                await appender.append_all(
+                    [
+                        (subject, body, self._headers(offset, number))
+                        for offset, (number, subject, body) in enumerate(messages)
+                    ]
                 )
-                for outcome in outcomes:
-                    if isinstance(outcome, BaseException):
-                        raise outcome
                 self._last_seq += len(messages)
                 self._index.add(self._stream, [body for _, _, body in messages], self._last_seq)
                 on_stored(self._backlog.drop_through(through))
@@ -106,9 +108,5 @@ class Publisher(Generic[T]):
                 break
         return messages, number
 
-    async def _append(self, offset: int, number: int, subject: str, body: bytes) -> None:
-        headers = {
-            NUMBER_HEADER: f"{self._cluster}:{number}",
-            "Nats-Expected-Last-Sequence": str(self._last_seq + offset),
-        }
-        await jetstream.append(self._nats, subject, body, headers)
+    def _headers(self, offset: int, number: int) -> dict[str, str]:
+        return {NUMBER_HEADER: f"{self._cluster}:{number}", "Nats-Expected-Last-Sequence": str(self._last_seq + offset)}

@@ -68,7 +68,7 @@ async def _ensure(client: Client, name: str, config: dict[str, Any], chosen: dic
         return
     defaults = {"name": name, "storage": "file", "num_replicas": 3 if jetstream.is_clustered(client) else 1}
     if "discard" in config and "max_bytes" not in chosen:
-        defaults["max_bytes"] = await _room_for_logs(client)
+        defaults["max_bytes"] = await spare_room(client)
     try:
         await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen)
     except JetStreamError as error:
@@ -78,7 +78,7 @@ async def _ensure(client: Client, name: str, config: dict[str, Any], chosen: dic
         await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen | {"num_replicas": 1})
 
 
-async def _room_for_logs(client: Client) -> int:
+async def spare_room(client: Client) -> int:
     """At most half of what the broker may store. It tells that only by refusing to reserve more."""
     size, probe = DEFAULT_LOG_STORAGE_BYTES, PROBE_STREAM
     # One that a killed controller left behind would hold its room for ever.

@@ -13,8 +13,7 @@ from benchfleet_proto.units import KIB, format_size
 MAX_GPUS_PER_NODE = 256
 MAX_EVIDENCE = 100
 MAX_INVENTORY_BYTES = 512 * KIB
-MAX_REPORT_BYTES = 128 * KIB
-"""Of a host's condition, or of a rank's exit."""
+MAX_CONDITION_BYTES = 128 * KIB
 MAX_COUNTER = 10**14
 """The controller counts on from a beat's epoch and job id, so they must leave room."""
 
@@ -22,7 +21,7 @@ MAX_COUNTER = 10**14
 def check_beat(beat: Heartbeat) -> None:
     if max(beat.epoch, beat.highest_job) > MAX_COUNTER:
         raise ValidationError("the epoch or the job id is out of range")
-    _check_size("condition", beat.condition, MAX_REPORT_BYTES)
+    _check_size("condition", beat.condition, MAX_CONDITION_BYTES)
     if beat.inventory is None:
         return
     _check_size("inventory", beat.inventory, MAX_INVENTORY_BYTES)
@@ -43,7 +42,6 @@ def check_beat(beat: Heartbeat) -> None:
 
 
 def check_exit(report: Exit, attempt: Attempt) -> None:
-    _check_size("exit", report, MAX_REPORT_BYTES)
     # JSON has no NaN, so the job's record could not be read back.
     if not all(math.isfinite(seconds) for seconds in (report.seconds, *(step.seconds for step in report.steps))):
         raise ValidationError("a duration is not a finite number")
