@@ -65,3 +65,11 @@ def test_one_failed_rank_ends_the_gang_and_all_are_retried():
     bench.wait(2)
     first, second = bench.record(gang).attempts
     assert (first.diagnosis.category, first.diagnosis.rank, len(second.nodes)) == ("network", 1, 2)
+
+
+def test_a_gang_that_would_have_to_mix_vendors_says_so():
+    bench = Bench(a="pcie-4", b="xgmi-8")
+    job = bench.submit(nodes=2)
+    assert bench.warnings == ["wants 2 nodes with 1 GPU each; the most of one vendor is 1"]
+    bench.add_node("c", "pcie-4")
+    assert bench.running == [job]

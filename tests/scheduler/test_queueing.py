@@ -1,3 +1,5 @@
+import pytest
+
 from benchfleet_proto.messages import Condition
 from benchfleet_proto.units import GIB
 from tests.support.bench import Bench
@@ -236,3 +238,38 @@ def test_cooldown_rests_the_gpus_between_jobs():
     assert bench.running == []
     bench.wait(1)
     assert bench.running == [2]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_backfill_stops_when_the_job_that_it_hid_behind_ends_early(nodes):
+    bench = Bench(**dict.fromkeys("ab"[:nodes], "pcie-4"))
+    holder = bench.submit(timeout="24h")
+    large = bench.submit(gpus=4, nodes=nodes)
+    bench.submit(timeout="1m", repeat=50)
+    backfilled = [job for job in bench.running if job != holder]
+    assert len(backfilled) == 4 * nodes - 1
+    for job in (holder, *backfilled):
+        bench.end(job)
+    assert bench.running == [large]
+
+
+def test_a_reservation_is_given_up_when_the_disk_no_longer_suffices():
+    bench = Bench(a="pcie-4")
+    bench.beat("a", disk_free=9 * GIB)
+    filler = bench.submit()
+    bench.submit(gpus=4, disk="5GiB")
+    small = bench.submit()
+    bench.beat("a", disk_free=GIB)
+    assert bench.running == [filler, small]
+
+
+def test_a_reservation_is_given_up_when_its_submission_reaches_max_parallel():
+    bench = Bench(a="pcie-4", b="single")
+    bench.core.drain("b", None, "testing")
+    bench.submit(gpus=2)
+    bench.submit(gpus=0, on=["a"])
+    sweep = bench.submit(matrix={"tp": [4, 1]}, gpus="${tp}", max_parallel=1)
+    other = bench.submit(owner="bob", gpus=2)
+    bench.core.resume("b", None)
+    bench.flush()
+    assert bench.where(sweep + 1) and bench.where(other)

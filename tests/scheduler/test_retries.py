@@ -125,6 +125,17 @@ def test_text_alone_quarantines_nothing():
     assert {gpu.state for name in "ab" for gpu in bench.node(name).gpus} == {"free"}
 
 
+@pytest.mark.parametrize("category", ["network", "disk_full", "shm"])
+def test_no_gpu_is_blamed_for_what_only_a_host_can_cause(category):
+    bench = Bench(a="pcie-4")
+    for _ in range(5):
+        job = bench.submit()
+        bench.end(job, category, seconds=60)
+        bench.wait(2)
+        bench.end(job)
+    assert {gpu.state for gpu in bench.node("a").gpus} == {"free"}
+
+
 def run_with_bad(bench, is_bad, category):
     """Jobs fail at once where `is_bad`, and take ten seconds elsewhere."""
     while bench.state.jobs:

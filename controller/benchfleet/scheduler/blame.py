@@ -15,6 +15,7 @@ QUICK_SECONDS = 5.0
 PROVEN_SECONDS = 1.0
 """How much longer than a failure a job of the same submission must have run elsewhere, to count as working."""
 MAX_PAUSE_SECONDS = 30
+NEVER_A_GPUS_FAULT = ("network", "disk_full", "shm")
 
 NO_SOUND_HARDWARE = Reason(
     "quarantined", "the only hardware that fits is quarantined or faulty; see `benchfleet nodes`"
@@ -110,7 +111,8 @@ def _strike(context: Context, job: int, failed: AttemptRecord, passed: AttemptRe
     share = failed.nodes[diagnosis.rank or 0]
     node = context.state.fleet.nodes[share.node]
     passed_here = next((other.gpus for other in passed.nodes if other.node == share.node), None)
-    suspects: list[int | None] = [gpu for gpu in share.gpus if gpu not in (passed_here or ())]
+    gpus = () if diagnosis.category in NEVER_A_GPUS_FAULT else share.gpus
+    suspects: list[int | None] = [gpu for gpu in gpus if gpu not in (passed_here or ())]
     for suspect in suspects if passed_here is not None else [*suspects, None]:
         node.strikes.setdefault(suspect, set()).add(job)
     guilty = [gpu for gpu in suspects if len(node.strikes[gpu]) >= SUSPECT_AFTER_JOBS]

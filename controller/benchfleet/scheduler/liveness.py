@@ -1,6 +1,6 @@
 """Which agent speaks for a node, and when silence means that the node is lost."""
 
-from benchfleet.scheduler import attempts, facts, reconciler
+from benchfleet.scheduler import attempts, facts, matching, reconciler
 from benchfleet.scheduler.context import Context
 from benchfleet.scheduler.fleet import Node
 from benchfleet_proto.messages import Heartbeat, Probe, Refuse, Welcome
@@ -67,7 +67,8 @@ class Liveness:
             return
         more_disk = (beat.disk_free or 0) > (node.disk_free or 0) and context.state.queue.lines_wanting_disk
         node.session, node.sequence, node.disk_free = beat.session, beat.sequence, beat.disk_free
-        if new_session or node.overdue or more_disk or node.condition != beat.condition:
+        too_little_disk = node.reservation and not matching.has_disk(node.reservation.line.need, node)
+        if new_session or node.overdue or more_disk or too_little_disk or node.condition != beat.condition:
             self._announce_problem(node, beat.condition.problem)
             node.condition, node.overdue = beat.condition, False
             fleet.reshape(node)

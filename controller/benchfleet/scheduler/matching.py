@@ -106,12 +106,17 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
         problem = f", whose GPU driver fails ({node.inventory.driver_problem})" if node.inventory.driver_problem else ""
         return f"wants {describe(gpus)}; {miss.text}, on {node.name}{problem}"
     nodes = [node for node in nodes if node.shape.miss(gpus) is None]
-    if not (roomy := [node for node in nodes if _has_disk(need, node)]):
+    if not (roomy := [node for node in nodes if has_disk(need, node)]):
         node = max(nodes, key=lambda node: node.disk_free or 0)
         most = format_size(node.disk_free or 0)
         return f"wants {format_size(need.disk)} of disk; the most free is {most}, on {node.name}"
     if len(roomy) < need.nodes:
         return f"wants {need.nodes} nodes with {describe(gpus)} each; the fleet has {len(roomy)}"
+    if need.nodes > 1 and gpus.count and not gpus.vendor:
+        vendors = {gpu.vendor for node in roomy for gpu in node.gpus.values()}
+        alike = max(sum(not node.shape.miss(replace(gpus, vendor=vendor)) for node in roomy) for vendor in vendors)
+        if alike < need.nodes:
+            return f"wants {need.nodes} nodes with {describe(gpus)} each; the most of one vendor is {alike}"
     return None
 
 
@@ -119,7 +124,7 @@ def has_labels(need: Need, node: Node) -> bool:
     return not need.labels or all(node.inventory.labels.get(key) == value for key, value in need.labels)
 
 
-def _has_disk(need: Need, node: Node) -> bool:
+def has_disk(need: Need, node: Node) -> bool:
     return node.disk_free is None or node.disk_free >= need.disk
 
 
@@ -134,4 +139,4 @@ def _admits_kind(fleet: Fleet, need: Need, node: Node) -> bool:
 
 
 def _admits_this(need: Need, node: Node) -> bool:
-    return node.name not in need.shunned and _has_disk(need, node)
+    return node.name not in need.shunned and has_disk(need, node)

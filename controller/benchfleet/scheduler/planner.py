@@ -40,6 +40,8 @@ class Planner:
                 if node.reservation:
                     queue.fresh[node.reservation.line] = None
                     reservations.release(fleet, node.reservation.line)
+        for line in dict.fromkeys(node.reservation.line for node in fleet.changed.values() if node.reservation):
+            reservations.bring_forward(fleet, line, now)
         while fleet.changed or queue.fresh:
             changed, fresh = fleet.changed, queue.fresh
             fleet.changed, queue.fresh = {}, {}
@@ -85,6 +87,9 @@ class Planner:
             line.ticket = None
             reservations.release(fleet, line)
             self._start(line.head, placement)
+            if line.submission and at_parallel_limit(line):
+                # Its other lines cannot use what they have reserved.
+                self._queue.refresh(line.submission)
             return True
         newly_blocked = line.ticket is None
         if newly_blocked:

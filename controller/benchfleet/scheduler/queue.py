@@ -86,7 +86,7 @@ class Queue:
                 self.emptied.append(line)
 
     def refresh(self, submission: Submission) -> None:
-        """Try the lines that were at the submission's `max_parallel` again."""
+        """Try its lines again, since it has reached or left its `max_parallel`."""
         self.fresh.update((line, None) for line in self._by_submission.get(submission, ()))
 
     def refresh_unpinned(self) -> None:

@@ -48,6 +48,25 @@ def reserve(fleet: Fleet, queue: Queue, line: Line, need: Need, nodes: Iterable[
             return
 
 
+def bring_forward(fleet: Fleet, line: Line, now: float) -> None:
+    """Jobs mostly end long before their timeouts, and backfill must not go on until the time first foreseen."""
+    nodes = (fleet.nodes[name] for name in line.reserved)
+    held = [(node, node.reservation) for node in nodes if node.reservation]
+    in_the_way = (
+        tenant.ends_by
+        for node, reservation in held
+        for tenant in node.tenants.values()
+        if line.need.exclusive or tenant.exclusive or not reservation.gpus.isdisjoint(tenant.gpus)
+    )
+    starts_by = max(in_the_way, default=now)
+    for node, reservation in held:
+        if starts_by < reservation.starts_by:
+            node.reservation = Reservation(line, reservation.gpus, starts_by)
+            # Nothing could backfill while the wait had no end.
+            if reservation.starts_by == math.inf:
+                fleet.changed[node.name] = node
+
+
 def release(fleet: Fleet, line: Line) -> None:
     for name in line.reserved:
         node = fleet.nodes[name]
