@@ -43,12 +43,9 @@ async def watch(link: str, tabs: int, controller: psutil.Process, dashboard: psu
     shares = [
         (cpu_seconds(part) - was) / SPELL_SECONDS for part, was in zip((controller, dashboard), before, strict=True)
     ]
-    refresh = (
-        f"; a refresh: median {statistics.median(waits):.0f} ms, p99 {percentile(waits, 0.99):.0f} ms" if tabs else ""
-    )
-    print(
-        f"{tabs} tabs: controller {shares[0]:.1%} of a core, dashboard {shares[1]:.1%}, {memory(dashboard):.0f} MB{refresh}"
-    )
+    print(f"{tabs} tabs: controller {shares[0]:.1%} of a core, dashboard {shares[1]:.1%}, {memory(dashboard):.0f} MB")
+    if waits:
+        print(f"  a refresh: median {statistics.median(waits):.0f} ms, p99 {percentile(waits, 0.99):.0f} ms")
 
 
 async def measure(fleet: Fleet, link: str, dashboard: psutil.Process) -> None:
