@@ -49,7 +49,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}\nsee `benchfleet-agent --help`")
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+def argument_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="benchfleet-agent",
         description="Run benchfleet's jobs on this host.",
@@ -76,7 +76,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     declare_settings(parser)
     add("--stop-jobs", action="store_true", help="end the jobs that a stopped agent left running, and exit")
     add("--version", action="version", version=f"benchfleet-agent {__version__}")
-    args = parse_settings(parser, argv)
+    return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    args = parse_settings(argument_parser(), argv)
     if not args.state_dir:
         raise InputError("the agent needs a folder for its state; name one with --state-dir")
     args.state_dir = _absolute(args.state_dir)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from benchfleet_proto import __version__
@@ -91,7 +92,16 @@ def _dispatch(argv: list[str]) -> int:
         print(f"benchfleet {__version__}")
         return 0
     name, arguments = _split_command(argv)
-    module = importlib.import_module(f"benchfleet.cli.commands.{name.replace('-', '_')}")
+    args = parse_arguments(name, arguments)
+    return int(_module(name).main(args))
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"benchfleet.cli.commands.{name.replace('-', '_')}")
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    module = _module(name)
     parser = argparse.ArgumentParser(
         prog=f"benchfleet {name}",
         description=_SUMMARIES[name][0].upper() + _SUMMARIES[name][1:] + ".",
@@ -101,6 +111,11 @@ def _dispatch(argv: list[str]) -> int:
     )
     parser.error = lambda message: _usage_error(name, message)  # type: ignore[method-assign]
     module.add_arguments(parser)
+    return parser
+
+
+def parse_arguments(name: str, arguments: list[str]) -> argparse.Namespace:
+    parser = parser_of(name)
     if parser.get_default("takes_command") and "--" in arguments:
         # argparse would drop a second `--`, which belongs to the job's command.
         split = arguments.index("--")
@@ -110,7 +125,7 @@ def _dispatch(argv: list[str]) -> int:
         args = parser.parse_args(arguments)
     else:
         args = parser.parse_intermixed_args(arguments)
-    return int(module.main(args))
+    return args
 
 
 def _split_command(argv: list[str]) -> tuple[str, list[str]]:

@@ -45,7 +45,7 @@ class JobViews:
 
 def _why_waiting(fleet: Fleet, line: Line) -> Reason:
     if at_parallel_limit(line) and line.submission:
-        return Reason("max_parallel", f"its submission runs {line.submission.spec.max_parallel}, its max_parallel")
+        return Reason("max_parallel", f"its submission is at its max_parallel of {line.submission.spec.max_parallel}")
     need = effective_need(fleet, line)
     if miss := matching.nearest_miss(fleet, need):
         return Reason("unsatisfiable", miss)

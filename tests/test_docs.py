@@ -1,0 +1,92 @@
+"""The manual's commands, job files and links are real."""
+
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from benchfleet.cli.main import COMMANDS, parse_arguments, parser_of
+from benchfleet.deploy.local import LocalCluster
+from benchfleet.jobfile import load_job
+from benchfleet_agent import config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+NAMES = [name for group in COMMANDS.values() for name in group]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def check_command(line):
+    """Each benchfleet command in a line of shell must get through its parser."""
+    words = shlex.shlex(line, posix=True, punctuation_chars="|&;<>()")
+    words.whitespace_split = True
+    command = []
+    for word in [*words, ";"]:
+        if not set(word) <= set("|&;<>()"):
+            command.append(word)
+            continue
+        if "benchfleet-agent" in command[:2]:
+            config.argument_parser().parse_args(command[command.index("benchfleet-agent") + 1 :])
+        elif "benchfleet" in command[:2] and "--help" not in command:
+            name, *arguments = command[command.index("benchfleet") + 1 :]
+            parse_arguments(name, arguments)
+        command = []
+
+
+@every_page
+def test_the_commands_in_a_page_parse(page):
+    for block in blocks(page, "(?:console|sh)"):
+        for line in re.findall(r"^(?:[$#] )(.*benchfleet.*)", block.replace("\\\n", " "), re.MULTILINE):
+            check_command(line)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_help_has_examples_that_parse(name):
+    _, *examples = parser_of(name).epilog.splitlines()
+    assert examples
+    for line in examples:
+        check_command(line)
+
+
+@every_page
+def test_the_job_files_in_a_page_load(page):
+    for table in map(tomllib.loads, blocks(page, "toml")):
+        if ("command" in table or "steps" in table) and "glob" not in str(table):
+            assert load_job(table).steps
+
+
+@every_page
+def test_the_links_in_a_page_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_python_example_runs():
+    (program,) = blocks(ROOT / "docs/programs.md", "python")
+    try:
+        output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    finally:
+        LocalCluster().down()
+    assert output == "1 succeeded {'n': 1} 1.0\n2 succeeded {'n': 2} 2.0\n"
+
+
+def test_the_demo_retries_its_staged_hang_and_prints_a_table():
+    done = subprocess.run(["sh", ROOT / "examples/demo/run.sh"], capture_output=True, text=True, check=True)
+    assert "18 jobs: 18 succeeded" in done.stderr
+    assert "gpu_hang is transient" in done.stdout and "speed (MB/s)" in done.stdout
