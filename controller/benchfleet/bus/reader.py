@@ -16,6 +16,9 @@ from benchfleet_proto.connection import BUS_ERRORS
 
 BATCH_MESSAGES = 48
 """At 1 MiB a message this stays under the 64 MiB at which the server cuts a client off."""
+SMALL_BATCH_MESSAGES = 500
+SMALL_MESSAGE_BYTES = 16 * 1024
+"""After a full batch of messages this small, more are asked for at once, with a limit on their bytes."""
 PULL_SECONDS = 2.0
 LATE_SECONDS = 3.0
 CONSUMER_IDLE_SECONDS = 60
@@ -47,7 +50,8 @@ class StreamReader:
         self._arrived: list[Msg] = []
         self._wake = asyncio.Event()
         self._delivered = 0
-        self._asked = 0
+        self._asked = self._batch = 0
+        self._small_in_a_row = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,11 +80,7 @@ class StreamReader:
         """What has arrived, waiting a few seconds at most for the first. May raise `BUS_ERRORS` or `JetStreamError`."""
         inbox = await self.open()
         if not self._asked:
-            request = msgspec.json.encode({"batch": BATCH_MESSAGES, "expires": int(PULL_SECONDS * 1e9)})
-            await self._nats.publish(
-                f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}", request, inbox.subject
-            )
-            self._asked = BATCH_MESSAGES
+            await self._pull(inbox.subject)
         try:
             async with asyncio.timeout(PULL_SECONDS + LATE_SECONDS):
                 await self._wake.wait()
@@ -94,10 +94,18 @@ class StreamReader:
             await self.close()
         return messages
 
+    async def _pull(self, inbox: str) -> None:
+        request = {"batch": BATCH_MESSAGES, "expires": int(PULL_SECONDS * 1e9)}
+        if self._small_in_a_row >= BATCH_MESSAGES:
+            request |= {"batch": SMALL_BATCH_MESSAGES, "max_bytes": 2 * SMALL_BATCH_MESSAGES * SMALL_MESSAGE_BYTES}
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
+        await self._nats.publish(subject, msgspec.json.encode(request), inbox)
+        self._asked = self._batch = request["batch"]
+
     def _accept(self, message: Msg, messages: list[Stored]) -> bool:
         if not message.reply:
             expired = (message.headers or {}).get("Status") == "408"
-            self.caught_up |= expired and self._asked == BATCH_MESSAGES
+            self.caught_up |= expired and self._asked == self._batch
             self._asked = 0
             return expired
         tokens = message.reply.split(".")
@@ -106,6 +114,7 @@ class StreamReader:
             return False
         self._delivered, self._asked = delivered, max(self._asked - 1, 0)
         self.next_seq, self.caught_up = seq + 1, not pending
+        self._small_in_a_row = self._small_in_a_row + 1 if len(message.data) <= SMALL_MESSAGE_BYTES else 0
         messages.append(Stored(message.subject, message.data, seq, nanoseconds / 1e9, message.headers))
         return True
 

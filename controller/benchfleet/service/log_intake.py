@@ -21,6 +21,8 @@ from benchfleet_proto.messages import Exit
 from benchfleet_proto.units import KIB
 
 PARALLEL_REREADS = 4
+LATE_LOG_SECONDS = 1.0
+"""An exit often overtakes its last chunk. Only one that is this much ahead has the log read again."""
 ASK_AGAIN_SECONDS = 2.0
 BLOCKED_LOG_SECONDS = 10.0
 """How long an attempt's end waits for room in a full log stream."""
@@ -99,13 +101,13 @@ class LogIntake:
             self._core.rank_ended(node, report)
             return
         now = self._core.state.now
-        repeated, watch.exit = watch.exit is not None, report
-        if not repeated:
+        if watch.exit is None:
             watch.progressed = now
+        watch.exit = report
         patience = BLOCKED_LOG_SECONDS if report.log_blocked and self._watches.stream_is_full else MISSING_LOG_SECONDS
         if not watch.lacks(report.steps) or now - watch.progressed > patience:
             self._core.rank_ended(node, report)
-        elif repeated:
+        elif now - watch.progressed >= LATE_LOG_SECONDS:
             self.reread(node, report.token)
 
     def _watch(self, node: str, token: str) -> RankWatch | None:
