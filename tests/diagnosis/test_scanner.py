@@ -31,6 +31,7 @@ def test_a_cut_at_any_byte_changes_nothing():
 
 
 _PARTS = [HANG, HANG[:-1], OOM, WATCHDOG, ROW, ROW * 7, BUILD, "retrying\n", "\r", "\n", "\x1b[1m", "x" * 9000, "\0"]
+_PARTS += ["tick\n", "tick\n" * 2, TRACEBACK]
 
 
 @given(st.lists(st.sampled_from(_PARTS), max_size=14), st.integers(1, 400) | st.integers(8000, 20000))
@@ -73,7 +74,18 @@ def test_a_hang_on_an_unfinished_line_counts_once():
 
 @pytest.mark.parametrize(
     "after",
-    [ROW, "step 12\n", "still working\n", "::metric sum 4\n", "tick 3", " 40%|####  | 4/10\r", "copy: 12.5 GB/s\n"],
+    [
+        ROW,
+        "step 12\n",
+        "still working\n",
+        "::metric sum 4\n",
+        "tick 3",
+        " 40%|####  | 4/10\r",
+        "copy: 12.5 GB/s\n",
+        "working...\n",
+        "tick\n" * 3,
+        "[12:00:01] warming up\nwarning: slow\nmeasuring\ndone",
+    ],
 )
 def test_work_after_a_hang_shows_that_it_was_none(after):
     scanner = scanned(HANG + after)
@@ -89,6 +101,7 @@ def test_work_after_a_hang_shows_that_it_was_none(after):
         TRACEBACK + '  File "a.py", line 3, in step\n    out = run(batch[0], step=1)\n',
         "case 7 failed (exit 0)\nelapsed 12.5 s\nreal\t0m1.2s\ndone\n",
         "Avg generation throughput: 0.0 tokens/s, Running: 3 reqs\n",
+        "GPU core dump created: gpucore.7\n| model | test |\n| --- | --- |\nsaving logs\nrun finished\ndone\n",
         "retrying in 5 s\n\n\n",
         "[New LWP 4242]\n  current device: 0\nVGPU=0x1234 id=2\n\trptr=2, wptr=3\n",
     ],

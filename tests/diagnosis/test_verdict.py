@@ -7,6 +7,10 @@ IGNORED = "Exception ignored in: <function f>\n" + TRACEBACK + "ImportError: sys
 CASES = {
     "hang hidden by a wrapper": (ROW + HANG, 0, "gpu_hang"),
     "hang words, then work": (HANG + "step 1\n", 0, "none"),
+    "hang words, then ordinary lines": (HANG + "tick\ntick\ndone\n", 0, "none"),
+    "hang, then a wrapper's last word": (HANG + "done\n", 0, "gpu_hang"),
+    "hang, abort, then a wrapper's chatter": (HANG + "Aborted\n" + "tick\n" * 5, 0, "gpu_hang"),
+    "an uncaught hang, then chatter": (TRACEBACK + HANG + "tick\n" * 5, 0, "gpu_hang"),
     "hang words, then a whole run": (HANG + ROW + BUILD, None, "none"),
     "hang, then one stray row": (HANG + ROW, None, "gpu_hang"),
     "caught and quiet": (OOM, 0, "none"),

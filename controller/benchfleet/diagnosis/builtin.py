@@ -63,6 +63,7 @@ class Builtin:
         self.work, self.not_work = Patterns(progress["work"]), Patterns(progress["not_work"])
         self.handled, self.finished = Patterns(progress["handled"]), Patterns(progress["finished"])
         self.any_progress = Patterns([*progress["work"], *progress["handled"], *progress["finished"]])
+        self.not_ordinary = Patterns([*progress["work"], *progress["not_work"], *progress["epilogue"]])
         self._compile_words()
 
     def _compile_words(self) -> None:

@@ -83,6 +83,8 @@ class Scanner:
             tally.matches += 1
             tally.work_wanted = tally.work + OUTLIVED
             tally.handled = False
+            if rule.unrecoverable or tally.watched_lines:
+                tally.watch_after(rule)
         self._count_work(lines, read, len(lines), last_failure, tally)
         tally.lines += numbered.count(b"\n", counted)
 
@@ -104,6 +106,8 @@ class Scanner:
 
     def _count_work(self, lines: bytes, start: int, end: int, last_failure: bytes, tally: Tally) -> None:
         known = self._builtin
+        if tally.watched_lines:
+            self._count_ordinary(lines, start, end, tally)
         if last_failure:
             tally.handled = bool(known.handled.matches(last_failure))
         while tally.work < tally.work_wanted and (found := known.any_progress.find(lines, start, end)) >= 0:
@@ -115,6 +119,14 @@ class Scanner:
                 tally.work = tally.work_wanted if tally.handled else tally.work + 1
             elif known.handled.matches(line):
                 tally.handled = True
+
+    def _count_ordinary(self, lines: bytes, start: int, end: int, tally: Tally) -> None:
+        while tally.watched_lines and start < end:
+            line = lines[start : lines.index(b"\n", start)]
+            start += len(line) + 1
+            tally.watched_lines -= 1
+            if not self._builtin.not_ordinary.matches(line):
+                tally.count_ordinary_line()
 
 
 def _evidence(line: bytes, rule: Rule) -> str:

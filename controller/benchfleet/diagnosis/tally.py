@@ -7,6 +7,10 @@ from benchfleet.diagnosis.rule import Rule, Strength
 
 OUTLIVED = 8
 """After this many lines of work a failure is history. Fewer can come from other ranks, or from a queue draining."""
+GOING_ON = 3
+"""This many ordinary lines after an unrecoverable signature count as one line of work."""
+MAX_WATCHED_LINES = 1000
+"""Ordinary lines are looked for only so far past the signature, as each line costs a call."""
 
 
 @dataclass(slots=True)
@@ -30,6 +34,9 @@ class Tally:
     work_wanted: int = 0
     handled: bool = False
     """The run said that it was dealing with the last failure, so the next line of work settles it."""
+    watched_lines: int = 0
+    """How many more lines to read in search of ordinary ones."""
+    ordinary_lines: int = 0
     ignoring: Literal["traceback", "exception"] | None = None
     """The next part of an exception that Python has said it ignores, as it does while shutting down."""
 
@@ -43,6 +50,19 @@ class Tally:
         else:
             return expected == "exception" and rule.category in ("user_error", "network", "unknown") and not rule.fatal
         return True
+
+    def watch_after(self, rule: Rule) -> None:
+        """Once the log shows a death, ordinary lines are a wrapper's, and prove nothing."""
+        watch = rule.unrecoverable and not any(
+            other.strength is Strength.AFTERMATH and seen.work_before_last == self.work
+            for other, seen in self.sightings.items()
+        )
+        self.watched_lines, self.ordinary_lines = MAX_WATCHED_LINES if watch else 0, 0
+
+    def count_ordinary_line(self) -> None:
+        self.ordinary_lines += 1
+        if self.ordinary_lines == GOING_ON:
+            self.work, self.watched_lines = min(self.work + 1, self.work_wanted), 0
 
     def work_since(self, rule: Rule) -> int:
         return self.work - self.sightings[rule].work_before_last
