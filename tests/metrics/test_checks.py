@@ -1,6 +1,7 @@
+import msgspec
 import pytest
 
-from benchfleet.metrics import run_checks
+from benchfleet.metrics import MetricReader, run_checks
 from benchfleet_proto.record import Metric
 from benchfleet_proto.spec import Check
 
@@ -98,3 +99,31 @@ def test_rows_pair_by_their_labels():
 def test_times_convert_and_other_units_must_agree():
     assert not failures([row("old", 1.5, "s"), row("new", 1500.0, "ms")], step="new", against="old", rel=1e-9)
     assert "units differ" in failures([row("old", 1.0, "GB"), row("new", 1.0, "MB")], against="old")[0].text
+
+
+def printed(step, lines):
+    reader = MetricReader()
+    reader.feed("".join(f"::metric {line}\n" for line in lines).encode())
+    return [msgspec.structs.replace(metric, step=step) for metric in reader.finish().metrics]
+
+
+def test_no_check_passes_on_rows_that_were_left_out():
+    old, new = (printed(step, ["sum 1 k=many"] * 3000 + ["sum 2 k=few"] * 2) for step in ("old", "new"))
+    for check in ({"reduce": "sum", "max": 2000}, {"reduce": "mean"}, {"reduce": "median"}, {"against": "old"}):
+        (failure,) = failures(old + new, step="new", if_missing="skip", **check)
+        assert failure.fatal and "cannot be checked" in failure.text
+    assert failures([*old, row("new", 1)], step="new", against="old", reduce="mean", abs=1)
+    for check in ({"max": 2}, {"reduce": "max", "against": "old"}, {"reduce": "sum", "labels": {"k": "few"}, "min": 4}):
+        assert not failures(old + new, step="new", **check)
+    assert msgspec.json.decode(msgspec.json.encode(new[-1])).keys() == set(Metric.__struct_fields__)
+
+
+def test_a_bad_row_past_the_bound_is_not_passed_over():
+    rows = printed("new", ["other 1", *(f"sum {at} at={at}" for at in range(3000))])
+    assert "cannot be checked" in failures(rows, max=2000)[0].text
+    assert not failures(rows, metric="other", max=1)
+
+
+def test_rows_in_units_that_do_not_convert_are_not_folded():
+    assert "in GB/s and in MB/s" in failures([row("a", 1, "GB/s"), row("a", 900, "MB/s")], reduce="max", min=2)[0].text
+    assert not failures([row("a", 1, "s"), row("a", 900, "ms")], reduce="sum", against=1.9)

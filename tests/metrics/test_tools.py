@@ -263,3 +263,15 @@ def test_a_broken_metric_line_is_a_warning(text):
     reading = read(f"::metric {text}\n")
     assert not reading.metrics
     assert text in reading.warnings[0]
+
+
+def test_sglang_s_misspelt_concurrency_is_a_label():
+    reading = read(
+        "=== Serving Benchmark Result ===\nBackend: sglang\nMax reqeuest concurrency: 4\nMean TTFT (ms): 7\n"
+    )
+    assert [(m.name, m.labels) for m in reading.metrics] == [("mean_ttft", {"concurrency": "4"})]
+
+
+def test_no_break_spaces_read_as_spaces():
+    pasted = samples.LLAMA_TABLE.replace(" ", "\xa0")
+    assert read(pasted) == read(samples.LLAMA_TABLE)

@@ -128,6 +128,12 @@ def test_a_check_passes_only_on_a_value_within_its_tolerance(fleet):
     assert all(figure in bad[0].attempts[0].diagnosis.evidence for figure in ("103", "100", " 3"))
 
 
+def test_a_sum_of_more_values_than_are_kept_does_not_pass(fleet):
+    job = {"command": "yes ::metric v 1 | head -3000", "checks": [{"metric": "v", "reduce": "sum", "max": 2000}]}
+    (record,) = fleet.client.run(job, max_attempts=1)
+    assert record.state == "failed" and "cannot be checked" in record.attempts[0].diagnosis.evidence
+
+
 def test_a_server_serves_later_steps_and_its_death_is_the_cause(fleet):
     url = "http://127.0.0.1:${BENCHFLEET_PORT}/"
     serve = f'{sys.executable} -m http.server -b 127.0.0.1 $BENCHFLEET_PORT & cd "$BENCHFLEET_SCRATCH"; '

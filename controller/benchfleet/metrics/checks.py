@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from msgspec import Struct, structs
 
-from benchfleet.metrics.reading import clip, finite
+from benchfleet.metrics.reading import Extreme, Remnant, clip, finite
 from benchfleet.metrics.values import SECONDS_IN
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import Metric
@@ -61,6 +61,18 @@ def _problems(check: Check, metrics: Sequence[Metric]) -> Iterator[str]:
         pool = [metric for metric in metrics if metric.step == check.step]
     else:
         pool = [metric for metric in metrics if baseline is None or metric.step != baseline]
+    compared = [metric for metric in metrics if baseline is not None and metric.step == baseline]
+    if gap := next((metric for metric in pool + compared if _lacks_rows(check, metric)), None):
+        yield (
+            f"{_title(structs.replace(gap, labels=check.labels))} cannot be checked: it has more values than a step "
+            "keeps; have the job print the figure to check, such as their sum"
+        )
+        return
+    for side in (pool, compared) if check.reduce in _FOLDS else ():
+        units = [*dict.fromkeys(metric.unit for metric in side if metric.unit and _picks(check, metric))]
+        if odd := next((unit for unit in units if _scale(unit, units[0]) is None), None):
+            yield f"{check.metric} has no {check.reduce}: its rows are in {units[0]} and in {odd}; pick some by labels"
+            return
     rows = _select(check, pool)
     if not rows:
         if _required(check):
@@ -77,7 +89,15 @@ def _problems(check: Check, metrics: Sequence[Metric]) -> Iterator[str]:
         if isinstance(check.against, int | float):
             yield from _mismatch(check, row, check.against, f"{_figure(check.against)} was expected")
     if baseline is not None:
-        yield from _against_step(check, rows, baseline, [metric for metric in metrics if metric.step == baseline])
+        yield from _against_step(check, rows, baseline, compared)
+
+
+def _lacks_rows(check: Check, metric: Metric) -> bool:
+    """Whether rows that were left out of the log's metrics could change the verdict."""
+    if isinstance(metric, Extreme):
+        pairs_rows = check.reduce is None and isinstance(check.against, str)
+        return (pairs_rows or check.reduce in ("sum", "mean", "median")) and _picks(check, metric)
+    return isinstance(metric, Remnant) and metric.name == check.metric
 
 
 def _against_step(check: Check, rows: list[Metric], step: str, pool: list[Metric]) -> Iterator[str]:
@@ -130,13 +150,14 @@ def _mismatch(check: Check, row: Metric, expected: float, expectation: str) -> I
         )
 
 
+def _picks(check: Check, metric: Metric) -> bool:
+    return metric.name == check.metric and all(
+        key in metric.labels and _same_label(metric.labels[key], text) for key, text in check.labels.items()
+    )
+
+
 def _select(check: Check, pool: list[Metric]) -> list[Metric]:
-    rows = [
-        metric
-        for metric in pool
-        if metric.name == check.metric
-        and all(key in metric.labels and _same_label(metric.labels[key], text) for key, text in check.labels.items())
-    ]
+    rows = [metric for metric in pool if _picks(check, metric)]
     if not rows or check.reduce is None:
         return rows
     if check.reduce in ("first", "last"):

@@ -42,6 +42,8 @@ class LineBlocks:
             end = piece.rfind(b"\n") + 1
             block = b"".join((self._unfinished, piece[: min(first, room)], memoryview(piece)[first:end]))
             self._unfinished = bytearray(piece[end:])
+            if b"\xa0" in block:  # Output that was pasted from a web page has no-break spaces.
+                block = block.replace(b"\xc2\xa0", b" ")
             yield _TERMINAL_CODE.sub(b"", block) if b"\x1b" in block else block
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from benchfleet_proto.record import Metric
 
@@ -39,6 +40,14 @@ class Reading(Struct, kw_only=True):
     fault: Fault | None = None
     warnings: list[str] = []
     environment: dict[str, str] = {}
+
+
+class Extreme(Metric, frozen=True, kw_only=True):
+    """Stands for a series that lost values, though not its first, last, lowest or highest. Stored as any metric."""
+
+
+class Remnant(Metric, frozen=True, kw_only=True):
+    """Stands for a name of which any row may be lost. Stored as any metric."""
 
 
 def clip(text: str, limit: int = MAX_TEXT_CHARS) -> str:
@@ -75,7 +84,8 @@ class _Thinned:
             self._kept["max"] = entry
 
     def metrics(self) -> list[Metric]:
-        return [metric for _, metric in sorted(dict(self._kept.values()).items())]
+        kept = [metric for _, metric in sorted(dict(self._kept.values()).items())]
+        return kept if len(kept) == self.count else [Extreme(**asdict(metric)) for metric in kept]
 
 
 class Collector:
@@ -91,6 +101,8 @@ class Collector:
         self._detail_bytes = 0
         self._thinned: dict[_SeriesKey, _Thinned] = {}
         self._dropped = 0
+        self._whole: dict[str, bool] = {}
+        """For each name that has rows: whether none was dropped."""
         self._dropped_warnings = 0
 
     def add(self, metric: Metric, *, declared: bool = False) -> None:
@@ -105,6 +117,7 @@ class Collector:
         if first_declared or self._bytes + size <= self._max_bytes * (REPEAT_SHARE if repeat else 1):
             self._bytes += size
             self._series.add(key)
+            self._whole.setdefault(metric.name, True)
             self._reading.metrics.append(metric)
             if declared:
                 self._declared.add(metric.name)
@@ -113,15 +126,21 @@ class Collector:
             self._thinned[key] = _Thinned()
             self._thinned[key].add(metric)
         else:
-            self._dropped += 1
+            self._drop(metric)
 
     def add_detail(self, metric: Metric) -> None:
         """Details come last, in the room that the other metrics leave."""
         if self._detail_bytes < self._max_bytes:
             self._detail_bytes += _size(metric)
             self._details.append(metric)
+            self._whole.setdefault(metric.name, True)
         else:
-            self._dropped += 1
+            self._drop(metric)
+
+    def _drop(self, metric: Metric) -> None:
+        self._dropped += 1
+        if metric.name in self._whole:
+            self._whole[metric.name] = False
 
     def fault(self, fault: Fault) -> None:
         """The first stands, except that a wrong result outranks a missing one."""
@@ -152,12 +171,13 @@ class Collector:
             metrics += kept
             if left_out := thinned.count - len(kept):
                 warnings.append(
-                    f"{name}: {left_out} values were left out; the first, last, lowest and highest are kept, "
-                    "but a sum, mean or median lacks the others"
+                    f"{name}: {left_out} values were left out; the first, last, lowest and highest are kept"
                 )
         room = self._max_bytes - self._bytes
         fitting = sum(total <= room for total in accumulate(map(_size, self._details)))
         metrics += self._details[:fitting]
+        cut = {name for name, whole in self._whole.items() if not whole} | {m.name for m in self._details[fitting:]}
+        metrics = [Remnant(**asdict(metric)) if metric.name in cut else metric for metric in metrics]
         if dropped := self._dropped + len(self._details) - fitting:
             warnings.append(f"{dropped} metrics were left out: a log keeps {self._max_bytes // 1024} KiB of them")
         return msgspec.structs.replace(self._reading, metrics=metrics, warnings=warnings)

@@ -16,6 +16,7 @@ _UNIT = re.compile(r" \(([\w%]++/\w++|[mun]?s|%|RPS|[KMG]i?B)\)$")
 _SETTINGS = {
     "maximum_request_concurrency": "concurrency",
     "max_request_concurrency": "concurrency",
+    "max_reqeuest_concurrency": "concurrency",  # As SGLang 0.4 spells it.
     "request_rate_configured": "request_rate",
     "traffic_request_rate": "request_rate",
     "request_rate": "request_rate",
