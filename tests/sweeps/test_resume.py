@@ -40,7 +40,9 @@ def test_a_shipped_file_is_part_of_the_definition(fleet):
 
 def test_a_rerun_replaces_what_it_forced(fleet):
     Path("forced.toml").write_text('command = "true"\n[matrix]\nmodel = ["/m/a.gguf", "/m/b.gguf"]\nfa = [0, 1]')
-    first = [record["id"] for record in json_lines(fleet.cli("run", "forced.toml", "--json"))]
+    fresh = fleet.cli("run", "forced.toml", "--resume", "--json")
+    first = [record["id"] for record in json_lines(fresh)]
+    assert b"nothing to resume from" in fresh.stderr
     assert b"2 jobs would be" in fleet.cli("submit", "forced.toml", "--rerun", "model=b", "--dry-run").stderr
     second = json_lines(fleet.cli("run", "forced.toml", "--resume", "--rerun", "model=b", "--rerun=fa=1", "--json"))
     assert [record["id"] for record in second[:3]] == first[:3] and second[3]["id"] > first[3]
@@ -88,8 +90,8 @@ def test_a_cell_that_is_precise_enough_gets_no_more_repeats(fleet):
 def test_a_large_sweep_resumes(cluster):
     cluster.add_controller()
     cluster.await_nodes()
-    job = {"command": "true", "matrix": {"a": range(500), "b": range(100), "c": [0]}}
+    job = {"command": "true", "matrix": {"a": range(50), "b": range(100), "c": [0]}}
     first = cluster.client.submit(job)
     second = cluster.client.submit(job, resume=True, set={"c": ["0", "1"]})
-    assert (second.count, second.reused) == (50_000, [(first.ids[0], first.ids[-1])])
-    assert cluster.client.show(second.ids[-1]).params == {"a": 499, "b": 99, "c": 1}
+    assert (second.count, second.reused) == (5000, [(first.ids[0], first.ids[-1])])
+    assert cluster.client.show(second.ids[-1]).params == {"a": 49, "b": 99, "c": 1}

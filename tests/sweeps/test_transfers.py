@@ -5,6 +5,7 @@ import hashlib
 import os
 import random
 import shutil
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -177,7 +178,7 @@ def test_transfers_ride_out_restarts(cluster):
 
 
 def test_a_job_that_is_adopted_keeps_its_files(cluster, tmp_path):
-    controller = cluster.add_controller()
+    controller = cluster.add_controller("--node-timeout=12s")  # Nodes then beat, and are found again, every 2 s.
     cluster.add_agent("n1")
     cluster.await_nodes("n1")
     data = write("in", b"shipped")
@@ -215,7 +216,7 @@ def test_full_stores_drop_the_oldest_but_not_what_jobs_need(cluster):
     cluster.client.wait(first)
     with pytest.raises(InputError, match="no room"):
         job(3)
-    cluster.controllers[0].kill()  # It forgets which uploads are recent.
+    cluster.controllers[0].kill(signal.SIGTERM)  # It forgets which uploads are recent.
     cluster.controllers[0].start()
     cluster.add_agent("later", "single", "--start-drained")
     cluster.await_nodes("n1", "later")
