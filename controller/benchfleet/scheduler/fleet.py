@@ -113,6 +113,7 @@ class Fleet:
         """Nodes that may now start a job that they could not."""
         self.reshaped = False
         """What the fleet could run at all has changed."""
+        self.spare_gpus = 0
         self._levels: dict[int, dict[Hashable, dict[str, Node]]] = {}
         self._unsorted: dict[Node, None] = {}
         self._with_gpus: set[str] = set()
@@ -166,19 +167,21 @@ class Fleet:
             alone = alone or tenant.exclusive
         node.taken = frozenset(taken)
         node.has_room = len(node.tenants) < node.inventory.slots and not (alone or node.overdue or None in node.paused)
-        node.spare = len(node.sound - taken) if node.has_room else -1
+        spare = len(node.sound - taken) if node.has_room else -1
+        self.spare_gpus += max(spare, 0) - max(node.spare, 0)
+        node.spare = spare
         self._unsorted[node] = None
 
     def buckets(self, spare: int | None = None) -> Iterator[dict[str, Node]]:
         """Nodes in service, grouped so that one can stand for its group; the emptiest first.
 
-        With `spare`, only those that have a slot and that many GPUs untaken.
+        With `spare`, only those that have a slot and that many GPUs untaken, and the fullest first.
         """
         if self._unsorted:
             unsorted, self._unsorted = self._unsorted, {}
             for node in unsorted:
                 self._sort(node)
-        for level in sorted(self._levels, reverse=True):
+        for level in sorted(self._levels, reverse=spare is None):
             if spare is None or level >= spare:
                 yield from self._levels[level].values()
 

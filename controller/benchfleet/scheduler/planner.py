@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable
 from itertools import count
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from benchfleet_proto.api import Pin
 
 MAX_NODES_TRIED_SINGLY = 32
 """With more changed nodes than this, going through the fleet's index is quicker."""
+OPTIONS_UNDER_BACKLOG = 2
 
 Placement = list[tuple[Node, Choice]]
 """By rank."""
@@ -79,11 +81,12 @@ class Planner:
         if changed is not None and fleet.changed:
             # A reservation that was released in this round is offered in this order too.
             changed = changed | fleet.changed
+        nodes: Iterable[Node]
         if changed is None or need.nodes > 1 or len(changed) > MAX_NODES_TRIED_SINGLY:
-            nodes = list(matching.candidates(fleet, need, spare))
+            nodes = matching.candidates(fleet, need, spare)
         elif nodes := [node for node in changed.values() if node.spare >= spare]:
-            nodes = list(matching.admitting(fleet, need, nodes))
-        if nodes and (placement := self._best(line, need, list(_fit_for_group(fleet, line, need, nodes)), now)):
+            nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
+        if nodes and (placement := self._best(line, need, _fit_for_group(fleet, line, need, nodes), now)):
             line.ticket = None
             reservations.release(fleet, line)
             self._start(line.head, placement)
@@ -106,8 +109,9 @@ class Planner:
             reservations.reserve(fleet, self._queue, line, need, _fit_for_group(fleet, line, need, offered), now)
         return False
 
-    def _best(self, line: Line, need: Need, nodes: list[Node], now: float) -> Placement | None:
+    def _best(self, line: Line, need: Need, nodes: Iterable[Node], now: float) -> Placement | None:
         gpus, tried = matching.gpus_needed(self._fleet, need), dict(need.tried)
+        enough = OPTIONS_UNDER_BACKLOG if _fills_the_fleet(self._fleet, line, need) else None
         options = []
         for node in nodes:
             if need.exclusive and node.tenants:
@@ -117,9 +121,17 @@ class Planner:
                 continue
             if choice := node.shape.choose(gpus, free, avoid=frozenset(tried.get(node.name, ()))):
                 options.append(((choice.key, node.name in tried, node.spare, node.name), node, choice))
+                if len(options) == enough:
+                    break
         options.sort(key=lambda option: option[0])
         ranked = [(node, choice) for _, node, choice in options]
         return ranked[:1] if need.nodes == 1 else _gang(ranked, need.nodes)
+
+
+def _fills_the_fleet(fleet: Fleet, line: Line, need: Need) -> bool:
+    """Then every place that fits is going to be used, and comparing all of a large fleet's would gain nothing."""
+    unlimited = line.submission is None and need.nodes == 1 and len(fleet.nodes) > MAX_NODES_TRIED_SINGLY
+    return unlimited and len(line.jobs) * need.gpus.count >= fleet.spare_gpus
 
 
 def at_parallel_limit(line: Line) -> bool:

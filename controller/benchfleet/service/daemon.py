@@ -103,18 +103,28 @@ class Controller:
         monitor, state = self._monitor, self._previous.state
         with monitor.term(state, lambda: lease.is_fresh) if monitor else contextlib.nullcontext():
             on_stored = monitor.count if monitor else lambda effects: None
-            await Term(connection, self._settings, self._book, index, lease, self._previous, on_stored).run()
+            inflow = await self._open()
+            try:
+                await Term(
+                    connection, inflow, self._settings, self._book, index, lease, self._previous, on_stored
+                ).run()
+            finally:
+                inflow.nats.drop_socket()
+                await inflow.close()
 
     async def _connect(self) -> Connection:
         """A new connection for each term: the old one may still hold writes that it buffered during an outage."""
         if self._connection:
             await self._connection.close()
         self._connection = None
+        self._connection = await self._open()
+        return self._connection
+
+    async def _open(self) -> Connection:
         connection = Connection(
             self._servers, self._credentials, name="benchfleet controller", inbox_prefix=subjects.CONTROLLER_INBOX
         )
         await connection.open()
-        self._connection = connection
         return connection
 
     def _absorb(self, error: BaseException, index: Index) -> None:

@@ -54,6 +54,7 @@ class Term:
     def __init__(
         self,
         connection: Connection,
+        inflow: Connection,
         settings: Settings,
         book: RuleBook,
         index: Index,
@@ -61,6 +62,8 @@ class Term:
         recovered: Recovered,
         on_stored: Callable[[Effects], None],
     ) -> None:
+        """What agents send comes in on `inflow`, so that no flood of it holds up the journal, the lease or clients."""
+        self._inflow = inflow
         self._connection, self._book, self._index, self._lease = connection, book, index, lease
         self._recovered, self._journal = recovered, recovered.journal
         self._watches = LogWatches(book)
@@ -72,7 +75,7 @@ class Term:
             self._core, self._history, imports, self._overviews, book, self._journal, lambda: self._dropped
         )
         self._slow = SlowRequests(connection.nats, self._core, index, self._requests, self._touch, self._reply)
-        self._intake = LogIntake(connection.nats, self._core, self._watches, self._touch, self._drop)
+        self._intake = LogIntake(inflow.nats, self._core, self._watches, self._touch, self._drop)
         self._replies: list[tuple[str, bytes]] = []
         self._dropped = 0
         self._echo_id = f"{self._journal.cluster}:{self._journal.epoch}:".encode()
@@ -86,12 +89,15 @@ class Term:
         logs = await jetstream.stream_info(nats, subjects.LOGS_STREAM)
         await ensure_file_streams(nats, logs.config["num_replicas"])
         retention = Retention(nats, logs.config["max_bytes"], self._core.state.attempts, self._watches)
-        self._connection.on_reconnect = lambda: self._fail(ConnectionError("the broker was away"))
+        for connection in (self._connection, self._inflow):
+            connection.on_reconnect = lambda: self._fail(ConnectionError("the broker was away"))
         self._touch()
         self._core.skip_ids_through(self._index.highest_id())
         self._core.liveness.listen_afresh()
-        await nats.subscribe(f"{subjects.BEATS}.*", cb=self._guarded(self._hear_beat))
-        await nats.subscribe(f"{subjects.REPORTS}.*", cb=self._guarded(self._hear_report))
+        await self._inflow.nats.subscribe(f"{subjects.BEATS}.*", cb=self._guarded(self._hear_beat))
+        await self._inflow.nats.subscribe(f"{subjects.REPORTS}.*", cb=self._guarded(self._hear_report))
+        # Before any probe goes out on the other connection.
+        await self._inflow.nats.flush(int(jetstream.CALL_SECONDS))
         await nats.subscribe(f"{subjects.FETCHES}.*", cb=self._slow.files.serve)
         await nats.subscribe(subjects.REQUESTS, cb=self._guarded(self._hear_request))
         log.info("active", cluster=self._journal.cluster, epoch=self._journal.epoch, jobs=len(self._core.state.jobs))
@@ -212,11 +218,11 @@ class Term:
             )
 
     async def _echo_for_ever(self) -> None:
-        while not self._connection.closed.is_set():
+        while not (self._connection.closed.is_set() or self._inflow.closed.is_set()):
             # A beat queues behind its agent's log chunks, so silence counts only while the log stream answers.
             if any(node.overdue and not node.lost for node in self._core.state.fleet.nodes.values()):
                 await jetstream.stream_info(self._connection.nats, subjects.LOGS_STREAM)
-            await self._connection.send(subjects.ECHO, self._echo_id + repr(time.monotonic()).encode())
+            await self._inflow.send(subjects.ECHO, self._echo_id + repr(time.monotonic()).encode())
             await asyncio.sleep(self._core.liveness.echo_seconds)
         raise ConnectionError("the broker closed the connection")
 
