@@ -49,6 +49,9 @@ def page_width() -> int:
 def results_table(entries: list[Entry], width: int, long: bool = False) -> Table:
     """A row for each cell and a column for each metric if that fits in `width`, or else a row for each metric."""
     shown = dimensions.columns([entry.tags for entry in entries])
+    # Labels that tell no two metrics of a cell apart only repeat its parameters.
+    if len({(entry.cell, entry.title) for entry in entries}) == len(entries):
+        shown = [at for at in shown if at.kind != "label"]
     titles = list(dict.fromkeys(entry.title for entry in entries if entry.series))
     if long or len(titles) > MAX_METRIC_COLUMNS:
         return _long(entries, shown)

@@ -88,9 +88,8 @@ class AsyncClient:
 
         request = replace(await self._request(job, options, resume, rerun), dry_run=True)
         receipt = api.Receipt(submission=0, count=0)
-        if request.resume:
-            await self._start_local_cluster()
         if request.resume or request.spec.resources.each:
+            await self._start_local_cluster()
             receipt = await self._channel.call(request, api.Receipt, _patience_for(request))
         return preview_records(request.spec, request.origin, receipt.pins, receipt.skipped)
 

@@ -143,7 +143,7 @@ class _Case:
         for spec, watch in zip(self._spec.steps, self._watches[0].steps, strict=True):
             yield from (replace(metric, step=spec.name) for metric in watch.finish().metrics)
         for run in self._runs:
-            if run.rank == 0 and run.record.exit_code is not None:
+            if run.rank == 0 and run.record.state not in ("skipped", "not_run"):
                 yield _wall_time(run.record.seconds, run.spec.name)
                 if (peak := run.record.peak_memory) is not None:
                     yield Metric(

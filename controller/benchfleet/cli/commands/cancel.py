@@ -37,5 +37,5 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
             print_json(record)
     else:
         jobs = "job" if ranges.count(cancelled) == 1 else "jobs"
-        print(f"{jobs} {ids}  " + ("cancelled" if ended else "cancelling: some processes have not ended yet"))
+        print(f"{jobs} {ids}  " + ("cancelled" if ended else "cancelling: some have not ended yet"))
     return 0
