@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
+import nats.aio.client
 import nats.errors
 from nats.aio.client import Client
 
@@ -18,6 +19,11 @@ CONNECT_SECONDS = 4.0
 RECONNECT_WAIT_SECONDS = 0.25
 PING_SECONDS = 5
 CLOSE_SECONDS = 2.0
+
+# With its own 32 KiB, nats-py stops and restarts reading the socket four times for each chunk of a log.
+nats.aio.client.DEFAULT_BUFFER_SIZE = 512 * 1024
+# Freeing one large block tells glibc to keep blocks up to that size, rather than map fresh pages for every chunk.
+bytes(4 * 2**20)
 
 BUS_ERRORS = (nats.errors.Error, TimeoutError, OSError)
 """What any call on a connection may raise. The outcome is then unknown."""

@@ -90,6 +90,8 @@ def lost_with_the_store(jobs: object) -> UnreachableError:
 
 
 async def _next(queue: asyncio.Queue[JobRecord], deadline: float) -> JobRecord | None:
+    if not queue.empty() and asyncio.get_running_loop().time() < deadline:
+        return queue.get_nowait()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout_at(deadline):
             return await queue.get()

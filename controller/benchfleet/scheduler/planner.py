@@ -18,6 +18,7 @@ from benchfleet_proto.api import Pin
 MAX_NODES_TRIED_SINGLY = 32
 """With more changed nodes than this, going through the fleet's index is quicker."""
 OPTIONS_UNDER_BACKLOG = 2
+_NONE: frozenset[int] = frozenset()
 
 Placement = list[tuple[Node, Choice]]
 """By rank."""
@@ -110,7 +111,8 @@ class Planner:
         return False
 
     def _best(self, line: Line, need: Need, nodes: Iterable[Node], now: float) -> Placement | None:
-        gpus, tried = matching.gpus_needed(self._fleet, need), dict(need.tried)
+        gpus = matching.gpus_needed(self._fleet, need)
+        tried = {name: frozenset(failed) for name, failed in need.tried}
         enough = OPTIONS_UNDER_BACKLOG if _fills_the_fleet(self._fleet, line, need) else None
         options = []
         for node in nodes:
@@ -119,7 +121,7 @@ class Planner:
             free = reservations.unreserved(node, line, matching.eligible_gpus(need, node) - node.taken, now)
             if free is None:
                 continue
-            if choice := node.shape.choose(gpus, free, avoid=frozenset(tried.get(node.name, ()))):
+            if choice := node.shape.choose(gpus, free, avoid=tried.get(node.name, _NONE)):
                 options.append(((choice.key, node.name in tried, node.spare, node.name), node, choice))
                 if len(options) == enough:
                     break

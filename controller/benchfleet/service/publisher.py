@@ -22,6 +22,8 @@ from benchfleet_proto.units import MIB
 
 MAX_IN_FLIGHT = 256
 MAX_BYTES_IN_FLIGHT = 4 * MIB
+GATHER_SECONDS = 0.02
+"""After a batch, so that results which come quickly share a write and a commit of the index. A lone one never waits."""
 TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
 """A number is stored at most `MAX_IN_FLIGHT` out of order, so the latest of them are all among this many."""
 
@@ -95,6 +97,8 @@ class Publisher(Generic[T]):
                 self._last_seq += len(messages)
                 self._index.add(self._stream, [body for _, _, body in messages], self._last_seq)
                 on_stored(self._backlog.drop_through(through))
+                if self._journalled - self._backlog.stored < MAX_IN_FLIGHT:
+                    await asyncio.sleep(GATHER_SECONDS)
 
     def _next_messages(self) -> tuple[list[tuple[int, str, bytes]], int]:
         """Numbers, subjects and bodies, and the number up to which they leave nothing out."""
