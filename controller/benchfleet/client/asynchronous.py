@@ -158,6 +158,10 @@ class AsyncClient:
             yield record
 
     async def show(self, job: Selector) -> JobRecord:
+        number = job.id if isinstance(job, JobRecord) else job
+        if isinstance(number, int) and 0 < number < 2**53:
+            async for record in waiting.records(self._channel, [(number, number)], NO_ANSWER_SECONDS):
+                return record
         wanted = await self.resolve(job)
         if (count := ranges.count(wanted)) != 1:
             raise InputError(f"that names {count} jobs ({ranges.format_ranges(wanted[:5])}); give the id of one")

@@ -49,6 +49,11 @@ class Scanner:
         return self._with_rest
 
     @property
+    def is_clean(self) -> bool:
+        """No rule has matched, so exit 0 means success."""
+        return not self.tally.sightings and not self.dropped_custom_rules
+
+    @property
     def hangs(self) -> int:
         """How many unrecoverable signatures were seen."""
         return sum(seen.count for rule, seen in self.tally.sightings.items() if rule.unrecoverable)

@@ -30,6 +30,10 @@ class LineBlocks:
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
+    @property
+    def is_mid_line(self) -> bool:
+        return bool(self._unfinished)
+
     def feed(self, data: bytes) -> Iterator[bytes]:
         # No line inside a piece of this size can be too long, so only a line that spans pieces needs measuring.
         for offset in range(0, len(data), MAX_LINE_BYTES):

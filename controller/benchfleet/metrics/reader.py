@@ -45,7 +45,8 @@ class MetricReader:
     def finish(self) -> Reading:
         """End the log. Calling it again gives the same reading."""
         if self._reading is None:
-            self.feed(b"\n")
+            if self._blocks.is_mid_line:
+                self.feed(b"\n")
             self._reading = self._scan.finish() if self._scan else Reading()
             self._scan = None
         return self._reading

@@ -20,6 +20,7 @@ FILE_NAME = "index-1.sqlite"
 ROWS_PER_COMMIT = 2000
 
 _TABLES = """
+PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, ended_at TEXT, record BLOB);

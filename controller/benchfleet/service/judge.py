@@ -104,7 +104,7 @@ class _Case:
     def _hidden_failure(self) -> Diagnosis | None:
         """Exit codes lie: a wrapper can exit 0 after a GPU hang."""
         for run in self._runs:
-            if run.record.state != "succeeded":
+            if run.record.state != "succeeded" or (run.watch.scanner.is_clean and not run.watch.finish().fault):
                 continue
             diagnosis, fault = self._book.diagnose([run.watch.scanner], 0)[0], run.watch.finish().fault
             # Only the first rank of a gang prints results.
@@ -118,6 +118,8 @@ class _Case:
         return None
 
     def _bad_results(self, metrics: list[Metric]) -> Diagnosis | None:
+        if not (self._spec.metrics or self._spec.checks):
+            return None
         if missing := missing_metrics(self._spec.metrics, metrics):
             return self._named("no_result", "metrics.missing", f"no line matched the metric {', '.join(missing)}", 0)
         skipped = {run.spec.name for run in self._runs if run.rank == 0 and run.record.state == "skipped"}
@@ -128,8 +130,10 @@ class _Case:
 
     def _host_evidence(self, from_text: Diagnosis | None) -> Diagnosis | None:
         seen = [(evidence, rank) for rank, report in self._exits.items() for evidence in report.evidence]
+        if not seen:
+            return None
         seen.sort(key=lambda pair: (not pair[0].quarantine, self._book.action(pair[0].category) != "retry_elsewhere"))
-        if seen and (from_text or seen[0][0].category in ("gpu_hardware", "gpu_hang")):
+        if from_text or seen[0][0].category in ("gpu_hardware", "gpu_hang"):
             (evidence, rank), *seen = seen
             found = self._named(evidence.category, evidence.rule, evidence.text, rank)
             signals = (from_text.signals if from_text else {}) | found.signals

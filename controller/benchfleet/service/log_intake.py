@@ -14,11 +14,10 @@ from benchfleet.scheduler.core import Core
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet.service.judge import judge
 from benchfleet.service.watch import RankWatch
-from benchfleet.tasks import run_until_one_ends
+from benchfleet.tasks import Pace, run_until_one_ends
 from benchfleet_proto import subjects
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Exit
-from benchfleet_proto.units import KIB
 
 PARALLEL_REREADS = 4
 LATE_LOG_SECONDS = 1.0
@@ -28,7 +27,6 @@ BLOCKED_LOG_SECONDS = 10.0
 """How long an attempt's end waits for room in a full log stream."""
 MISSING_LOG_SECONDS = 60.0
 """How long it waits for a log that the agent, though alive, does not send, or that the broker's disk refuses."""
-YIELD_AFTER_BYTES = 64 * KIB
 STORED_OVERHEAD_BYTES = 30
 
 
@@ -70,6 +68,7 @@ class LogIntake:
         self._watches = watches
         self._touch = touch
         self._drop = drop
+        self._pace = Pace()
         self._to_reread: dict[tuple[str, str], None] = {}
         self._reread_wanted = asyncio.Event()
 
@@ -135,8 +134,7 @@ class LogIntake:
             self._core.rank_ended(node, watch.exit)
         elif live and chunk.offset > watch.steps[chunk.step].length:
             self.reread(node, token)
-        if len(message.data) >= YIELD_AFTER_BYTES:
-            await asyncio.sleep(0)
+        await self._pace.keep()
 
     async def _keep_rereading(self) -> None:
         while True:

@@ -9,7 +9,14 @@ from datetime import datetime
 from typing import get_args
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -47,6 +54,7 @@ class Monitor:
         self._standby_until = 0.0
         self._trouble = "it is starting"
         self._scraping = asyncio.Lock()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._terms = Counter("benchfleet_controller_terms", "Times that it became active.", registry=registry)

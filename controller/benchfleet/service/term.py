@@ -28,7 +28,7 @@ from benchfleet.service.requests import Requests, check_spec
 from benchfleet.service.retention import Retention
 from benchfleet.service.settings import Settings
 from benchfleet.service.slow_requests import SlowRequests
-from benchfleet.tasks import run_until_one_ends
+from benchfleet.tasks import Pace, run_until_one_ends
 from benchfleet_proto import api, subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.errors import InputError
@@ -135,6 +135,8 @@ class Term:
             log.warning("message_dropped", subject=subject, why=why[:300], dropped=self._dropped)
 
     def _guarded(self, handler: Callable[[Msg], None]) -> Callable[[Msg], Awaitable[None]]:
+        pace = Pace()
+
         async def handle(message: Msg) -> None:
             if self._failed.is_set():
                 return
@@ -146,6 +148,7 @@ class Term:
             except Exception as error:
                 # The state may be half changed. The journal's is whole.
                 self._fail(error)
+            await pace.keep()
 
         return handle
 

@@ -6,7 +6,7 @@ from msgspec import ValidationError, json
 
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet_proto.categories import DEFAULT_ACTIONS
-from benchfleet_proto.messages import Exit, Heartbeat
+from benchfleet_proto.messages import Condition, Exit, Heartbeat
 from benchfleet_proto.topology import link_rank
 from benchfleet_proto.units import KIB, format_size
 
@@ -17,11 +17,14 @@ MAX_CONDITION_BYTES = 128 * KIB
 MAX_COUNTER = 10**14
 """The controller counts on from a beat's epoch and job id, so they must leave room."""
 
+_NO_CONDITION = Condition()
+
 
 def check_beat(beat: Heartbeat) -> None:
     if max(beat.epoch, beat.highest_job) > MAX_COUNTER:
         raise ValidationError("the epoch or the job id is out of range")
-    _check_size("condition", beat.condition, MAX_CONDITION_BYTES)
+    if beat.condition != _NO_CONDITION:
+        _check_size("condition", beat.condition, MAX_CONDITION_BYTES)
     if beat.inventory is None:
         return
     _check_size("inventory", beat.inventory, MAX_INVENTORY_BYTES)

@@ -18,6 +18,7 @@ class StepWatch:
         self.length = 0
         self.furthest = 0
         """The end of the furthest chunk seen. Beyond `length` it means that one is missing."""
+        self.hangs = 0
         self.scanner = book.scanner()
         self._metrics = MetricReader(spec.metrics)
         self._reading: Reading | None = None
@@ -69,9 +70,8 @@ class RankWatch:
         step.furthest = max(step.furthest, chunk.offset + len(chunk.data))
         if not (data := continuation(chunk, step.length)):
             return False
-        hangs = step.scanner.hangs
         step.feed(data)
         self.progressed = now
-        if step.scanner.hangs > hangs:
-            self._signature_time = stored_at
+        if not step.scanner.is_clean and (hangs := step.scanner.hangs) != step.hangs:
+            step.hangs, self._signature_time = hangs, stored_at
         return stored_at - self._signature_time <= LAST_WORDS_SECONDS and any(s.scanner.hung for s in self.steps)
