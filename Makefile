@@ -7,6 +7,7 @@ demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo/run.sh
 
 test: lint
+	$(BIN)/python -m compileall -q proto agent controller
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/with-test-tools.sh pytest -n 3 --dist worksteal $(TESTS)
 
 lint: .venv/installed-dev

@@ -1,6 +1,7 @@
 """python -m benchmarks.node [--rounds N] [--nats-server PATH]. It needs `pip install hyperqueue`."""
 
 import argparse
+import compileall
 import random
 import re
 import statistics
@@ -12,6 +13,8 @@ from collections.abc import Callable
 
 import psutil
 
+import benchfleet
+import benchfleet_proto
 from benchmarks.node.runners import SLOTS, Benchfleet, Floor, HyperQueue, Runner
 from benchmarks.rig import BENCHFLEET, Rig, cpu_seconds, memory, peak_memory, percentile
 
@@ -121,6 +124,9 @@ def main() -> None:
     parser.add_argument("--nats-server", default="nats-server", help="2.10 or later, to measure sync_interval too")
     parser.add_argument("--only-peers", action="store_true", help="leave out memory, idle cost and start-up")
     args = parser.parse_args()
+    # As an install would. Otherwise PYTHONDONTWRITEBYTECODE makes every start compile the source.
+    for package in (benchfleet, benchfleet_proto):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     version = subprocess.check_output([args.nats_server, "-v"], text=True).strip()
     print(f"{version}, {psutil.cpu_count()} cores, load {psutil.getloadavg()[0]:.1f}; medians of {args.rounds} rounds")
     with Rig(args.nats_server) as rig, Rig(args.nats_server, sync_always=True) as syncing:
