@@ -6,6 +6,8 @@ import pytest
 
 from benchfleet.analysis import compare, compare_by
 from benchfleet_proto.record import Reason
+from benchfleet_proto.subjects import IMPORTED_NODE
+from benchfleet_proto.units import MIB
 from tests.support.records import STEADY, attempt, job, rate, repeats, wall_time
 
 latency = partial(rate, name="ttft", unit="ms", better="lower")
@@ -195,3 +197,27 @@ def test_markdown_and_csv(cli):
     assert "| a\\|\\<b\\>@\u200bteam | tg (t/s) |" in text
     row = next(csv.DictReader(io.StringIO(cli("compare", base, new, "--csv").out)))
     assert (row["x"], row["verdict"], float(row["change"])) == ("'=1", "regression", pytest.approx(-0.1))
+
+
+def test_an_imported_baseline_has_unknown_hardware_and_can_pass():
+    found = compare(repeats(on=attempt(node=IMPORTED_NODE, gpus=(), model=None)), repeats())
+    assert (found.outcome, found.differences) == ("passed", [])
+
+
+@pytest.mark.parametrize(("base", "new", "outcome"), [(12, 13, "passed"), (12, 100, "failed"), (100, 105, "failed")])
+def test_memory_at_the_size_of_the_keeper_does_not_gate(base, new, outcome):
+    def side(mebibytes):
+        memory = rate(mebibytes * MIB, "peak_memory", unit="B", better="lower", tool="benchfleet")
+        return [job(wall_time(value), memory) for value in STEADY]
+
+    assert compare(side(base), side(new)).outcome == outcome
+
+
+@pytest.mark.parametrize("columns", [30, 50, 70])
+def test_a_narrow_terminal_gets_every_word_of_a_table(cli, monkeypatch, columns):
+    sides = repeats(), repeats(0.9)
+    wide = cli("compare", *sides).out.split("\n\n")[0].split("\n")[2:]
+    monkeypatch.setattr("benchfleet.cli.output.terminal_width", lambda: columns)
+    narrow = cli("compare", *sides).out.split("\n\n")[0].split("\n")[2:]
+    assert max(map(len, narrow)) <= columns
+    assert " ".join(narrow).split() == " ".join(wide).split()

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from benchfleet_proto.record import FINAL_STATES, JobRecord, Metric
+from benchfleet_proto.record import FINAL_STATES, JobRecord, Metric, NodeShare
 from benchfleet_proto.spec import Params, param_text
+from benchfleet_proto.subjects import IMPORTED_NODE
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -138,8 +139,13 @@ def text_pairs(params: Params) -> Pairs:
     return tuple(sorted((key, param_text(value)) for key, value in params.items()))
 
 
+def shares_of(record: JobRecord) -> list[NodeShare]:
+    """Where its last attempt ran. That is unknown for an imported log."""
+    return [share for last in record.attempts[-1:] for share in last.nodes if share.node != IMPORTED_NODE]
+
+
 def hardware_of(record: JobRecord) -> Hardware:
-    shares = record.attempts[-1].nodes if record.attempts else []
+    shares = shares_of(record)
     model = " + ".join(sorted({share.gpu_model for share in shares if share.gpu_model}))
     count = sum(len(share.gpus) for share in shares)
     model = model or str(record.environment.get("gpu_model") or "")

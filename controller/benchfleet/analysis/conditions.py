@@ -4,7 +4,8 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from benchfleet.analysis.cells import Cell
+from benchfleet.analysis.cells import Cell, shares_of
+from benchfleet.wording import first_few
 from benchfleet_proto.record import JobRecord
 
 MAX_VALUES_NAMED = 4
@@ -15,8 +16,7 @@ def conditions_of(records: list[JobRecord]) -> dict[str, set[str]]:
     """Every value that each part of the environment took."""
     seen: dict[str, set[str]] = {}
     for record in records:
-        shares = record.attempts[-1].nodes if record.attempts else []
-        links = ", ".join(sorted({share.worst_link for share in shares if share.worst_link}))
+        links = ", ".join(sorted({share.worst_link for share in shares_of(record) if share.worst_link}))
         command = shlex.join(record.command) if isinstance(record.command, list) else record.command
         for key, value in {"links": links, **record.environment, "command": command}.items():
             if key != "gpu_model" and value not in (None, ""):
@@ -50,9 +50,8 @@ def differences_between(base: Cell, new: Cell) -> Iterator[tuple[str, str, str]]
 
 
 def listed(values: set[str]) -> str:
-    more = len(values) - MAX_VALUES_NAMED
-    return ", ".join(sorted(values)[:MAX_VALUES_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return first_few(sorted(values), MAX_VALUES_NAMED)
 
 
 def _nodes(records: list[JobRecord]) -> set[str]:
-    return {share.node for record in records for attempt in record.attempts[-1:] for share in attempt.nodes}
+    return {share.node for record in records for share in shares_of(record)}

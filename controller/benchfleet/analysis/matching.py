@@ -11,6 +11,10 @@ from benchfleet.analysis.conditions import differences_between
 from benchfleet.analysis.findings import Finding, Verdict
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import Params
+from benchfleet_proto.units import MIB
+
+MEMORY_FLOOR_BYTES = 32 * MIB
+"""A step's peak memory is never below the keeper's size, which drifts by several percent from one sweep to the next."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class Matcher:
         blank = replace(blank, hardware=hardware, differs=[what for what, _, _ in differences])
         before, after = self._chosen(base), self._chosen(new)
         every = after | before
+        if self.metrics is None:
+            every = {key: series for key, series in every.items() if not _is_floor(series, after.get(key, series))}
         has_own = any(series.is_own for series in every.values())
         gating = {key for key, series in every.items() if self.metrics is not None or series.is_own or not has_own}
         has_direction = any((after.get(key) or before[key]).better or every[key].better for key in gating)
@@ -117,6 +123,11 @@ class Matcher:
         # Some tools pick the unit of a time to suit its size.
         timeless = {one.key._replace(unit="s") if one.key.unit in SECONDS_IN else one.key: one for one in chosen}
         return timeless if len(timeless) == len(chosen) else {series.key: series for series in chosen}
+
+
+def _is_floor(*sides: Series) -> bool:
+    is_memory = sides[0].key.name == "peak_memory" and not sides[0].is_own
+    return is_memory and all(value < MEMORY_FLOOR_BYTES for series in sides for value in series.values)
 
 
 def _values_in(unit: str, series: Series | None) -> list[float]:

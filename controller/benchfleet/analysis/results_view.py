@@ -1,7 +1,5 @@
 """The tables of `results`, which `run` also prints."""
 
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +10,7 @@ from benchfleet.analysis.conditions import disturbances_of
 from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, Tags
 from benchfleet.analysis.stragglers import Straggler, find_stragglers
 from benchfleet.analysis.tables import Table, clipped, metric_title, quantity
+from benchfleet.cli.output import terminal_width
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import param_text
 
@@ -43,7 +42,7 @@ def entries_of(cells: Sequence[Cell], every_metric: bool = False) -> list[Entry]
 
 
 def page_width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else PAGE_WIDTH
+    return terminal_width() or PAGE_WIDTH
 
 
 def results_table(entries: list[Entry], width: int, long: bool = False) -> Table:

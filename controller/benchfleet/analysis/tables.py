@@ -38,7 +38,7 @@ class Table:
         return sum(max(map(len, column)) + 2 for column in zip(table.header, *table.rows, strict=True)) - 2
 
     def text(self) -> str:
-        body = [format_table(self.header, self.rows)] if self.rows else []
+        body = [format_table(self.header, self.rows, fold=True)] if self.rows else []
         return "\n".join([*([printable(self.caption)] if self.caption else []), *body, *map(printable, self.notes)])
 
     def markdown(self) -> str:

@@ -75,6 +75,6 @@ async def dry_run(client: "AsyncClient", args: argparse.Namespace) -> int:
             ]
             for r in records
         ]
-        print(format_table(["NAME", "PARAMETERS", "REPEAT", "COMMAND"], rows), flush=True)
+        print(format_table(["NAME", "PARAMETERS", "REPEAT", "COMMAND"], rows, fold=True), flush=True)
     say(f"{len(records)} job{'s' * (len(records) != 1)} would be queued")
     return 0

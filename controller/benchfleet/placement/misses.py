@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from benchfleet.placement.layout import Layout, members
 from benchfleet.placement.need import GpuNeed, model_matches, vendor_name
+from benchfleet.wording import first_few
 from benchfleet_proto.units import format_size
 
 _SHORT_OF_MEMORY_IN_ALL, _TOO_FEW, _TOO_SMALL, _OTHER_MODEL, _OTHER_VENDOR, _NO_GPUS = range(6)
@@ -57,5 +58,4 @@ def _no_gpu_would_do(layout: Layout, need: GpuNeed) -> Miss:
 
 
 def _listed(names: set[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES_LISTED} more" if len(names) > _MAX_NAMES_LISTED else ""
-    return " and ".join(sorted(names)[:_MAX_NAMES_LISTED]) + more
+    return first_few(sorted(names), _MAX_NAMES_LISTED, " and ")

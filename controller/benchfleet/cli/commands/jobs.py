@@ -40,10 +40,8 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         else:
             rows.append(_row(record))
     if rows:
-        print(
-            format_table(["ID", "NAME", "OWNER", "STATE", "PARAMETERS", "WHERE", "TIME", "TRIES", "RESULT"], rows),
-            flush=True,
-        )
+        header = ["ID", "NAME", "OWNER", "STATE", "PARAMETERS", "WHERE", "TIME", "ATTEMPTS", "RESULT"]
+        print(format_table(header, rows, fold=True), flush=True)
         if len(rows) == recent:
             say(f"the latest {recent}; --all lists every job")
     elif not args.json:

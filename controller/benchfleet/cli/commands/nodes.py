@@ -30,7 +30,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         for node in nodes:
             print_json(node)
     elif nodes:
-        print(format_table(["NODE", "STATE", "GPUS", "USE", "JOBS", "LABELS", "NOTE"], map(_row, nodes)))
+        print(format_table(["NODE", "STATE", "GPUS", "USE", "JOBS", "LABELS", "NOTE"], map(_row, nodes), fold=True))
     else:
         say("no node has joined; start benchfleet-agent on a host")
     return 0

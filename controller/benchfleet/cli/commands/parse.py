@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
             else:
                 rows.append([file if len(args.files) > 1 else "", *_cells(metric)])
     if rows:
-        table = format_table(["FILE", "TOOL", "METRIC", "VALUE", "UNIT", "BETTER", "LABELS"], rows)
+        table = format_table(["FILE", "TOOL", "METRIC", "VALUE", "UNIT", "BETTER", "LABELS"], rows, fold=True)
         print(table.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
     for note in notes:
         say(note)

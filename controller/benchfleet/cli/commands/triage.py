@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
         say(f"there are no *.log files in {args.results_dir}")
     elif not args.json:
         rows = (_row(finding, args.dry_run) for finding in sorted(findings, key=lambda finding: finding.status))
-        print(format_table(["LOG", "STATUS", "CATEGORY", "DONE", "WHY"], rows))
+        print(format_table(["LOG", "STATUS", "CATEGORY", "DONE", "WHY"], rows, fold=True))
         counts = Counter(finding.status for finding in findings)
         summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         print(f"\n{summary}" + ("; a dry run, so nothing was changed" if args.dry_run else ""))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from benchfleet.deploy.doctor.finding import Finding, disk_finding
+from benchfleet.wording import first_few
 from benchfleet_proto import __version__
 from benchfleet_proto.api import NodeView, Status
 
@@ -69,8 +70,6 @@ def _check_versions(status: Status, nodes: Sequence[NodeView], local: bool) -> F
 
 
 def _groups(names_by_version: dict[str, list[str]]) -> str:
-    def listed(names: list[str]) -> str:
-        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-        return ", ".join(names[:NAMES_SHOWN]) + more
-
-    return "; ".join(f"{version} ({listed(names)})" for version, names in sorted(names_by_version.items()))
+    return "; ".join(
+        f"{version} ({first_few(names, NAMES_SHOWN)})" for version, names in sorted(names_by_version.items())
+    )
