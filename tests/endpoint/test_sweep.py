@@ -84,7 +84,7 @@ def test_a_kept_connection_that_closes_costs_no_request(bench, server):
     server.fault = {2: "drop"}.get
     done = bench(*ONE)
     assert done.levels[0]["succeeded"] == 3
-    assert "1 requests were sent again" in done.err
+    assert "1 of the requests had to be sent again" in done.err
 
 
 @pytest.mark.parametrize("habit", ["chunked", "keeps_streams"])

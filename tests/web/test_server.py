@@ -3,7 +3,9 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
+from benchfleet.web.listening import listening
 from benchfleet.web.logs import CONTEXT_LINES, MAX_LINE_CHARS, TAIL_LINES, Excerpt
 from benchfleet.web.readings import Readings
 from benchfleet_proto.errors import UnreachableError
@@ -91,3 +93,16 @@ def test_an_excerpt_has_the_evidence_and_the_end_however_the_log_is_cut(piece):
     ]
     assert [line for line in lines if line.is_evidence] == [(100, "GPU Hang", True)]
     assert [line.text for line in (lines[0], *lines[-2:])] == ["ok", "x" * MAX_LINE_CHARS + "…", "20%"]
+
+
+def test_a_malformed_request_gets_400_and_no_traceback(caplog):
+    async def ask():
+        async with listening(web.Application(), "127.0.0.1", 0, "--port") as port:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write("GET /?token=é HTTP/1.1\r\n\r\n".encode())
+            answer = await reader.read()
+            writer.close()
+            return answer
+
+    assert b" 400 " in asyncio.run(ask())
+    assert not caplog.records

@@ -79,7 +79,7 @@ def _about_requests(level: Level, requests: Sequence[Request]) -> Iterator[str]:
         example = next(request.detail for request in requests if request.error == kind)
         yield f"{count} of {level.requests} requests failed with {kind}, and are left out of the latencies: {example}"
     if resent := sum(request.resent for request in requests):
-        yield f"{resent} requests were sent again, as the server closed a kept connection without an answer"
+        yield f"{resent} of the requests had to be sent again, as the server closed a kept connection without an answer"
     if level.complete and level.concurrency and level.requests < level.concurrency:
         yield f"{level.requests} requests cannot keep {level.concurrency} users busy; raise --requests"
 
@@ -89,9 +89,9 @@ def _about_lengths(level: Level, good: Sequence[Request]) -> Iterator[str]:
         return
     osl, counted = level.settings.osl, Counter(request.counted_by for request in good)
     if counted["chunks"]:
-        yield f"{counted['chunks']} answers had no usage, so their chunks stand for tokens; give --tokenizer"
+        yield f"{counted['chunks']} of the answers had no usage, so their chunks stand for tokens; give --tokenizer"
     if counted["tokenizer"]:
-        yield f"{counted['tokenizer']} answers had no usage, so their text was tokenized again, which is inexact"
+        yield f"{counted['tokenizer']} of the answers had no usage, so their text was tokenized again, which is inexact"
     # Only usage is exact. Without it, the finish reason tells.
     short = sum((r.output_tokens or 0) < osl and (r.counted_by == "usage" or r.finish_reason != "length") for r in good)
     if short:
@@ -100,9 +100,9 @@ def _about_lengths(level: Level, good: Sequence[Request]) -> Iterator[str]:
             "tokens): the server does not obey ignore_eos, or its context is full"
         )
     if whole := sum(not request.itl_ms and (request.output_tokens or 0) > 1 for request in good):
-        yield f"{whole} answers came all at once, so their inter-token latency is unknown; is a proxy buffering them?"
+        yield f"{whole} of the answers came all at once, and gave no inter-token latency; is a proxy buffering them?"
     if cached := sum((r.cached_tokens or 0) > (r.input_tokens or math.inf) - r.asked_input_tokens / 2 for r in good):
-        yield f"{cached} prompts were in the server's cache, which shortens TTFT; use another --seed"
+        yield f"{cached} of the prompts were in the server's cache, which shortens TTFT; use another --seed"
     asked, reached = sum(request.asked_input_tokens for request in good) / len(good), level.input_tokens.mean
     if reached and not asked * (1 - NOTABLE_SHARE) - 1 <= reached <= asked * (1 + NOTABLE_SHARE) + TEMPLATE_TOKENS:
         yield f"the server counted {reached:.0f} tokens a prompt where {asked:.0f} were meant; check --tokenizer"

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import textwrap
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from benchfleet.endpoint.prompts import Count
 
 HUB_ANSWER_SECONDS = 4.0
+MAX_CAUSE_CHARACTERS = 240
 DOWNLOAD_SECONDS = 120.0
 FILE_NAME = "tokenizer.json"
 
@@ -79,4 +81,5 @@ async def _within(seconds: float, call: Callable[[], T]) -> T:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].partition(" (Request ID")[0][:120] or type(error).__name__
+    line = str(error).strip().partition("\n")[0].partition(" (Request ID")[0]
+    return textwrap.shorten(line, MAX_CAUSE_CHARACTERS, placeholder="...") or type(error).__name__

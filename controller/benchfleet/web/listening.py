@@ -1,20 +1,26 @@
 """Serving an aiohttp application for the length of a `with` block."""
 
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from benchfleet_proto.errors import InputError
 
 SHUTDOWN_SECONDS = 0.5
 
+# A malformed request, such as https:// to this port, gets its 400. It is no fault of ours, and needs no traceback.
+_log = logging.getLogger(__name__)
+_log.addFilter(lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError)))
+
 
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, address: str, port: int, flags: str) -> AsyncIterator[int]:
     """Yields the port, which the kernel picks if it is 0. `flags` are what the user can change if it is taken."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
+    runner = web.AppRunner(app, access_log=None, logger=_log, shutdown_timeout=SHUTDOWN_SECONDS)
     await runner.setup()
     try:
         try:
