@@ -1,7 +1,6 @@
 """The agent's settings, and the checks on them that need no network."""
 
 import argparse
-import ipaddress
 import os
 import pwd
 import socket
@@ -16,6 +15,7 @@ from benchfleet_proto import __version__
 from benchfleet_proto.connection import server_urls, without_password
 from benchfleet_proto.credentials import Credentials, read_credentials
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.hosts import is_loopback
 from benchfleet_proto.settings import declare_settings, parse_settings
 from benchfleet_proto.subjects import check_node_name
 from benchfleet_proto.units import GIB, KIB, parse_size
@@ -128,18 +128,11 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _check_security(servers: str, credentials: Credentials) -> None:
     """Once TLS is asked for, nats-py hangs up on a server without it before it sends any credentials."""
     for text in server_urls(servers):
         url = urlsplit(text)
-        if _is_loopback(url.hostname or ""):
+        if is_loopback(url.hostname or ""):
             continue
         identity = (credentials.password, credentials.token, credentials.nkey_seed, credentials.creds_file)
         missing = []

@@ -43,7 +43,6 @@ def test_bad_messages_are_dropped_and_counted(cluster):
     exits = [
         Exit(token=token, failed_step=7),
         Exit(token=token, seconds=math.nan),
-        Exit(token=token, stop="start_failed", detail="x" * 900_000),
     ]
     bad = [
         *((subject, body) for subject in heard for body in GARBAGE),

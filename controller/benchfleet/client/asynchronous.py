@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 from benchfleet import ranges
 from benchfleet.client import waiting
 from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, Channel, list_jobs
-from benchfleet.client.endpoint import named_endpoint
+from benchfleet.client.cluster_address import named_cluster
 from benchfleet.client.following import Follower, Happening
 from benchfleet.client.origin import current_origin, current_owner
 from benchfleet.client.selectors import Selector, selector_words
@@ -50,7 +50,7 @@ class AsyncClient:
         notice: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.owner = owner or current_owner()
-        self._is_local = named_endpoint(server, creds) is None
+        self._is_local = named_cluster(server, creds) is None
         self._local_is_up = False
         self._notice = notice
         self._channel = Channel(server, creds, notice)

@@ -14,7 +14,7 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from benchfleet.client.endpoint import Endpoint, find_endpoint
+from benchfleet.client.cluster_address import ClusterAddress, find_cluster
 from benchfleet_proto import api, subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.errors import AccessError, InputError, UnreachableError
@@ -39,15 +39,15 @@ class Channel:
         self._notice = notice
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
-        self.endpoint: Endpoint | None = None
+        self.cluster: ClusterAddress | None = None
 
     async def connect(self) -> Connection:
         async with self._connecting:
             if self._connection is None or self._connection.closed.is_set():
-                self.endpoint = endpoint = find_endpoint(self._server, self._creds)
+                self.cluster = cluster = find_cluster(self._server, self._creds)
                 connection = Connection(
-                    endpoint.servers,
-                    endpoint.credentials,
+                    cluster.servers,
+                    cluster.credentials,
                     name="benchfleet client",
                     inbox_prefix=subjects.OPERATOR_INBOX,
                 )
@@ -131,7 +131,7 @@ class Channel:
                 await subscription.unsubscribe()
 
     def _unanswered(self, connection: Connection, request: api.Request, maybe_received: bool) -> UnreachableError:
-        local = self.endpoint and self.endpoint.local
+        local = self.cluster and self.cluster.local
         fix = "`benchfleet up` starts it" if local else "check that `benchfleet controller` runs"
         problem = f"no controller answers at {connection.address}; {fix}"
         if not connection.nats.is_connected:

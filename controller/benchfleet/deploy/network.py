@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.hosts import is_loopback
 
 DEFAULT_PORT = 4222
 ROUTE_PORT_OFFSET = 2000
@@ -29,13 +30,6 @@ class Address(Struct, frozen=True):
     def listen(self) -> "Address":
         """Every interface: a host's own name often resolves to loopback there, and its address may be behind NAT."""
         return self if is_loopback(self.host) else Address("0.0.0.0", self.port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def parse_address(text: str) -> Address:

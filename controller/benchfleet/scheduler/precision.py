@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import median
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -36,9 +37,13 @@ def with_sample(samples: Samples, metrics: Iterable[Metric]) -> Samples:
     measured = [metric for metric in metrics if metric.value is not None and not metric.partial]
     chosen = [metric for metric in measured if metric.tool != "benchfleet"]
     chosen = chosen or [metric for metric in measured if metric.name == "wall_time"]
+    printed: Samples = {}
+    for metric in chosen:
+        key = cell_key({"": [metric.step or "", metric.name], **metric.labels})
+        if key in printed or len(printed) < MAX_METRICS_FOLLOWED:
+            printed.setdefault(key, []).append(metric.value or 0.0)
     # A metric that is printed several times in one launch is still one sample.
-    latest = {cell_key({"": [m.step or "", m.name], **m.labels}): m.value or 0.0 for m in chosen[:MAX_METRICS_FOLLOWED]}
-    return samples | {key: [*samples.get(key, []), value] for key, value in latest.items()}
+    return samples | {key: [*samples.get(key, []), median(values)] for key, values in printed.items()}
 
 
 def is_precise(samples: Samples, wanted: Precision) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchfleet.cli.cluster import add_cluster_arguments
 from benchfleet.cli.output import print_json, printable
-from benchfleet.client.endpoint import named_endpoint
+from benchfleet.client.cluster_address import named_cluster
 from benchfleet.deploy.doctor import host
 from benchfleet.deploy.doctor.cluster import ClusterCheck
 from benchfleet.deploy.doctor.finding import Finding
@@ -68,7 +68,7 @@ def main(args: argparse.Namespace) -> int:
 def _named_cluster(args: argparse.Namespace) -> ClusterCheck | None:
     named = args.creds or os.environ.get("BENCHFLEET_CREDS", "").strip()
     creds = Path(os.path.abspath(os.path.expanduser(named))) if named else None
-    if not (endpoint := named_endpoint(args.server, creds)):
+    if not (endpoint := named_cluster(args.server, creds)):
         return None
     config = args.nats_config
     # Credentials that still lie in the folder of `init` have their server's configuration beside them.

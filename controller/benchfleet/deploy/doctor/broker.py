@@ -13,9 +13,9 @@ import msgspec
 
 from benchfleet.deploy.doctor.finding import Finding
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, dotted, parse_version
-from benchfleet.deploy.network import is_loopback
 from benchfleet_proto.connection import without_password
 from benchfleet_proto.credentials import Credentials
+from benchfleet_proto.hosts import is_loopback
 
 GREETING_SECONDS = 3
 MAX_GREETING_BYTES = 64 * 1024
