@@ -1,4 +1,4 @@
-"""python -m benchmarks.fleet [--nodes N] [--jobs N] [--history N]. The defaults take about six minutes."""
+"""python -m benchmarks.fleet [--nodes N] [--jobs N] [--history N]. The defaults take about seven minutes."""
 
 import argparse
 import random

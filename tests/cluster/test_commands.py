@@ -1,10 +1,17 @@
+import asyncio
+
+import nats
 import pytest
 
 from benchfleet import AsyncClient, Client, InputError
 from benchfleet.cli.main import main
 from benchfleet.client.stored_log import Tail
+from benchfleet.scheduler.snapshot import MIN_JOBS_BETWEEN_SNAPSHOTS
+from benchfleet.scheduler.state import State
+from benchfleet.service.journal import Journal
 from tests.support.broker import free_port
 from tests.support.cluster import json_lines
+from tests.support.waiting import until
 
 
 def test_selectors(fleet):
@@ -138,3 +145,18 @@ def test_run_waits_for_the_repeats_that_precision_adds(fleet):
     }
     noises = [record.params["noise"] for record in fleet.client.run(job)]
     assert (noises.count(0), noises.count(1000)) == (2, 5)
+
+
+def test_a_cancelled_sweep_is_not_replayed_at_the_next_start(cluster):
+    async def replay():
+        async with await nats.connect(cluster.url) as connection:
+            state = State(0.0)
+            await Journal(connection).replay(state.apply)
+            return state
+
+    cluster.add_controller()
+    until(lambda: '"active"' in cluster.controllers[0].log)
+    cluster.client.cancel(cluster.client.submit(["true"], repeat=MIN_JOBS_BETWEEN_SNAPSHOTS + 1))
+    until(lambda: not cluster.client.status().unpublished)
+    state = asyncio.run(replay())
+    assert (state.ended_since_snapshot, state.jobs, state.next_id) == (0, {}, MIN_JOBS_BETWEEN_SNAPSHOTS + 2)

@@ -9,6 +9,7 @@ from benchfleet_proto.telemetry import MAX_SERIES_POINTS, GpuTelemetry, Telemetr
 from tests.support.bench import Bench
 
 OOM = b"torch.OutOfMemoryError: CUDA out of memory.\n"
+TRACEBACK = b'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
 HANG = b"HW Exception by GPU node-1 reason :GPU Hang\n"
 XID_79 = HostEvidence(category="gpu_hardware", rule="host.xid.79", text="Xid 79", gpu=0, quarantine=True)
 XID_13 = HostEvidence(category="kernel_fault", rule="host.xid.13", text="Xid 13", gpu=0)
@@ -44,7 +45,8 @@ def energy(*joules):
         (b"", 0, {"evidence": [XID_13]}, None),
         (OOM, 143, {"stop": "timeout"}, "timeout"),
         (HANG, 143, {"stop": "timeout"}, "gpu_hang"),
-        (OOM, 143, {"stop": "stalled"}, "gpu_oom"),
+        (OOM, 143, {"stop": "stalled"}, "stalled"),
+        (TRACEBACK + OOM, 143, {"stop": "stalled"}, "gpu_oom"),
         (OOM, 137, {"stop": "lost"}, "node_lost"),
     ],
 )

@@ -6,6 +6,15 @@ from benchfleet import ranges
 from benchfleet.scheduler import facts
 from benchfleet.scheduler.state import State
 
+MIN_JOBS_BETWEEN_SNAPSHOTS = 10_000
+MAX_UNPUBLISHED = 1000
+
+
+def replay_is_slow(state: State) -> bool:
+    """A few small facts can stand for many jobs, as when a sweep is cancelled, so their size does not tell."""
+    many = state.ended_since_snapshot > max(MIN_JOBS_BETWEEN_SNAPSHOTS, len(state.jobs) // 2)
+    return many and len(state.results.items) <= MAX_UNPUBLISHED
+
 
 def snapshot(state: State) -> Iterator[facts.Fact]:
     yield facts.Counters(

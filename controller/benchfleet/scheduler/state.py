@@ -57,6 +57,7 @@ class State:
         self.claimed: dict[str, None] = {}
         self.results: Backlog[JobRecord] = Backlog()
         self.specs: Backlog[facts.Submitted] = Backlog()
+        self.ended_since_snapshot = 0
         self.overdue: list[Job] = []
         """Jobs whose `queue_timeout` has passed, for the core to end."""
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -241,6 +242,7 @@ class State:
             if ending.state != "succeeded":
                 cell.spare.clear()
         self.drop(job)
+        self.ended_since_snapshot += 1
         self.results.items.append(job.result(ending))
 
     def _change_hold(self, fact: facts.HoldChanged) -> None:

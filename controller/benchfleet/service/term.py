@@ -14,7 +14,7 @@ from benchfleet.diagnosis import RuleBook
 from benchfleet.scheduler import facts
 from benchfleet.scheduler.context import Effects
 from benchfleet.scheduler.core import Core
-from benchfleet.scheduler.snapshot import snapshot
+from benchfleet.scheduler.snapshot import replay_is_slow, snapshot
 from benchfleet.service import validation
 from benchfleet.service.file_store import ensure_file_streams
 from benchfleet.service.history import History
@@ -258,11 +258,13 @@ class Term:
         commanding = any(
             not isinstance(order, Welcome | Probe) for orders in effects.orders.values() for order in orders
         )
-        if not (effects.facts or commanding or self._epoch_raised):
+        state = self._core.state
+        if not (effects.facts or commanding or self._epoch_raised or replay_is_slow(state)):
             return
         self._epoch_raised = False
-        if self._journal.wants_snapshot:
-            await self._journal.write_snapshot(snapshot(self._core.state))
+        if self._journal.wants_snapshot or replay_is_slow(state):
+            state.ended_since_snapshot = 0
+            await self._journal.write_snapshot(snapshot(state))
         else:
             await self._journal.append(effects.facts)
 
