@@ -12,6 +12,7 @@ import msgspec
 
 from benchfleet_agent.keeper.layout import Layout
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.hosts import boot_id
 from benchfleet_proto.units import KIB, MIB
 
 LOCK_WAIT_SECONDS = 2.0
@@ -41,7 +42,7 @@ class StateFolder(Layout):
                 os.makedirs(folder, exist_ok=True)
                 os.chmod(folder, mode)
             os.makedirs(f"{root}/secrets", 0o700, exist_ok=True)
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            boot = boot_id()
             self.incarnation = f"{self._identity()}-{boot}"
             self._memory_file = os.open(f"{root}/memory", os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:

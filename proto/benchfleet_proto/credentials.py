@@ -1,6 +1,5 @@
 """Reading a credentials file: benchfleet's own TOML, a NATS `.creds` file, or an nkey seed."""
 
-import codecs
 import os
 import re
 import ssl
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import encoding_of
 
 MAX_BYTES = 2**20
 _SEED = r"SU[A-Z2-7]{56}"
@@ -115,6 +115,6 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no credentials file")
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, so it is no credentials file") from error

@@ -1,6 +1,7 @@
 """Telling this host from others."""
 
 import ipaddress
+from pathlib import Path
 
 
 def is_loopback(host: str) -> bool:
@@ -8,3 +9,7 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

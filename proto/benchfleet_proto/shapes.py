@@ -1,6 +1,5 @@
 """Machines that are described instead of discovered: presets, and saved descriptions of real ones."""
 
-import codecs
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import encoding_of
 from benchfleet_proto.topology import UNKNOWN_LINK, Gpu, Topology
 from benchfleet_proto.topology_text import ASSUMED_MEMORY, MAX_GPUS, read_topology
 from benchfleet_proto.units import GIB, MIB, format_size
@@ -86,8 +86,7 @@ def _read_file(name: str) -> str:
         raise InputError(f"cannot read {name!r}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{name} is larger than {format_size(MAX_FILE_BYTES)}; keep only the GPU matrix")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return data.decode(encoding_of(data), errors="replace")
 
 
 def _read_node(text: str) -> Topology:

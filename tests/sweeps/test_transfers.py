@@ -244,17 +244,17 @@ def test_the_roles_of_a_secured_cluster_allow_every_transfer():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run jobs as another user")
 def test_another_user_gets_its_files_and_no_more_rights(cluster):
-    with tempfile.TemporaryDirectory() as shared:
-        os.chmod(shared, 0o755)
+    with tempfile.TemporaryDirectory() as readable:
+        os.chmod(readable, 0o755)
         cluster.add_controller()
-        cluster.folder = Path(shared)
+        cluster.folder = Path(readable)
         cluster.add_agent("n1", "single", "--job-user=nobody")
         cluster.await_nodes("n1")
         write("in/data", b"1", 0o600)
         (record,) = cluster.client.run({"command": "echo 2 >>in/data", "files": ["in"], "artifacts": ["in"]})
         assert Path(cluster.client.artifacts(record)[0].file).read_text() == "12\n"
 
-        write(f"{shared}/work/private", b"x", 0o600)
-        (record,) = cluster.client.run({"command": "true", "workdir": f"{shared}/work", "artifacts": ["private"]})
+        write(f"{readable}/job/private", b"x", 0o600)
+        (record,) = cluster.client.run({"command": "true", "workdir": f"{readable}/job", "artifacts": ["private"]})
         assert not record.attempts[0].artifacts and "Permission denied" in record.warnings[0]
         cluster.agents[0].kill(15)

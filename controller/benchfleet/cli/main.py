@@ -93,15 +93,15 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     name, arguments = _split_command(argv)
     args = parse_arguments(name, arguments)
-    return int(_module(name).main(args))
+    return int(command_module(name).main(args))
 
 
-def _module(name: str) -> ModuleType:
+def command_module(name: str) -> ModuleType:
     return importlib.import_module(f"benchfleet.cli.commands.{name.replace('-', '_')}")
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
-    module = _module(name)
+    module = command_module(name)
     parser = argparse.ArgumentParser(
         prog=f"benchfleet {name}",
         description=_SUMMARIES[name][0].upper() + _SUMMARIES[name][1:] + ".",

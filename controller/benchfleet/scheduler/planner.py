@@ -74,7 +74,7 @@ class Planner:
     def _try(self, line: Line, changed: dict[str, Node] | None, now: float) -> bool:
         """`changed` holds the only nodes on which the line may have a new chance. None means any."""
         fleet = self._fleet
-        if line.submission and at_parallel_limit(line):
+        if at_parallel_limit(line):
             reservations.release(fleet, line)
             return False
         need = effective_need(fleet, line)

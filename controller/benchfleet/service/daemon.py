@@ -25,6 +25,7 @@ from benchfleet_proto import notify, subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials
 from benchfleet_proto.errors import AccessError, InputError, UnreachableError
+from benchfleet_proto.hosts import boot_id
 
 if TYPE_CHECKING:
     from benchfleet.service.monitoring import Monitor
@@ -165,6 +166,6 @@ def _own_folder(folder: Path) -> Iterator[str]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another controller uses {folder}; give each its own --state-dir") from None
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = boot_id()
         stat = os.fstat(lock.fileno())
         yield f"{os.uname().nodename} {boot} {stat.st_dev}:{stat.st_ino}"

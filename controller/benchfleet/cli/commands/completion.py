@@ -1,9 +1,8 @@
 """`benchfleet completion`. The script is made from the commands' own parsers, so it cannot fall behind them."""
 
 import argparse
-import importlib
 
-from benchfleet.cli.main import COMMANDS
+from benchfleet.cli.main import COMMANDS, command_module
 from benchfleet_proto import __version__
 
 EXAMPLES = [
@@ -28,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
     for group in COMMANDS.values():
         for name, summary in group.items():
             command = commands.add_parser(name, help=summary)
-            importlib.import_module(f"benchfleet.cli.commands.{name.replace('-', '_')}").add_arguments(command)
+            command_module(name).add_arguments(command)
             for action in command._actions:
                 if action.metavar in _FILE_WORDS | _FOLDER_WORDS:
                     vars(action)["complete"] = shtab.FILE if action.metavar in _FILE_WORDS else shtab.DIRECTORY
