@@ -20,7 +20,7 @@ ENVIRONMENT_KEYS = {
     "governor": "the CPU's frequency governor",
     "git_commit": "the commit of the folder that the job was submitted from",
 }
-"""A record's `environment` is flat. A tool adds keys of the form `<tool>.build`. `compare` names any that differ."""
+"""A record's `environment` is flat. A tool adds keys such as `<tool>.build`. `compare` names any that differ."""
 
 Column = Annotated[list[int | None], Meta(max_length=MAX_SERIES_POINTS)]
 """A value for each of `seconds`, None where a reading failed. Empty if the GPU has no such reading."""

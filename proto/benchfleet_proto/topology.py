@@ -1,5 +1,7 @@
 """A host's GPUs and the links between them."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 PCIE_LINKS = ("SYS", "NODE", "PHB", "PXB", "PIX")
@@ -49,3 +51,9 @@ def link_rank(link: str) -> int:
     if link.startswith(("NV", "XGMI")):
         return 10 + int(link.lstrip("NVXGMI") or 1)
     return PCIE_LINKS.index(link) + 1 if link in PCIE_LINKS else 0
+
+
+def xgmi_labels(qualities: Iterable[tuple[int, int]]) -> dict[tuple[int, int], str]:
+    """Number a host's kinds of XGMI link, given as (weight, bandwidth), from `XGMI1` for its weakest."""
+    kinds = sorted(set(qualities), key=lambda kind: (-kind[0], kind[1]))
+    return {kind: f"XGMI{rank}" for rank, kind in enumerate(kinds, start=1)}

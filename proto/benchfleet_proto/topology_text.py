@@ -1,11 +1,11 @@
 """Read the link tables that `nvidia-smi topo -m` and `rocm-smi --showtopo` print, as people paste them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.topology import UNKNOWN_LINK, Gpu, Topology, link_rank
+from benchfleet_proto.topology import UNKNOWN_LINK, Gpu, Topology, link_rank, xgmi_labels
 from benchfleet_proto.units import GIB
 
 ASSUMED_MEMORY = 80 * GIB
@@ -65,12 +65,6 @@ def read_topology(text: str) -> Topology:
             "or `rocm-smi --showtopo`"
         )
     return found.pop()
-
-
-def xgmi_labels(qualities: Iterable[tuple[int, int]]) -> dict[tuple[int, int], str]:
-    """Number a host's kinds of XGMI link, given as (weight, bandwidth), from `XGMI1` for its weakest."""
-    kinds = sorted(set(qualities), key=lambda kind: (-kind[0], kind[1]))
-    return {kind: f"XGMI{rank}" for rank, kind in enumerate(kinds, start=1)}
 
 
 def _words(text: str) -> list[tuple[str, str]]:

@@ -1,8 +1,8 @@
-"""What the vendors' modules have in common."""
+"""What the vendors' packages have in common."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from benchfleet_agent.gpus.lane import Lane
 from benchfleet_agent.gpus.sample import Sample
@@ -75,3 +75,11 @@ class Survey:
     """The GPUs that `problem` is about may be there just to drive a screen."""
     complete: bool = True
     """False if another look could find more."""
+
+
+class Vendor(Protocol):
+    async def survey(self, seconds: float) -> Survey:
+        """Asked again while any vendor's survey is incomplete. Each call to the driver may take `seconds`."""
+
+    def close(self) -> None:
+        """Let go of the driver, without waiting for any call that hangs."""

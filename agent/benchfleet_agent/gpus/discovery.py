@@ -1,8 +1,7 @@
-"""Put both vendors' GPUs together as one host."""
+"""Put every vendor's GPUs together as one host."""
 
 import asyncio
 import contextlib
-import ctypes
 import subprocess
 import sys
 from collections.abc import Callable
@@ -10,18 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from benchfleet_agent.gpus.amd import Amd
-from benchfleet_agent.gpus.card import Device, Survey
+from benchfleet_agent.gpus.card import Device, Vendor
 from benchfleet_agent.gpus.host import Host, pcie_link
 from benchfleet_agent.gpus.lane import Lane
+from benchfleet_agent.gpus.nvidia import Nvidia
 from benchfleet_proto.topology import Topology
-
-if TYPE_CHECKING:
-    from benchfleet_agent.gpus.nvidia import Nvidia
 
 STEP_SECONDS = 5.0
 """For each step of a look. A step that overruns goes on in its thread, and the next look takes up its answer."""
@@ -40,19 +36,18 @@ class Inventory:
 class Discovery:
     def __init__(self, host: Host, on_xid: Callable[[], None]) -> None:
         self._host = host
-        self._on_xid = on_xid
-        self._amd, self._amd_lane, self._amd_survey = Amd(host), Lane(), Survey(complete=False)
-        self._nvidia: Nvidia | None = None
+        self._vendors: list[Vendor] = [Nvidia(host, on_xid), Amd(host)]
+        """In the order in which their GPUs are numbered."""
         self._vulkan_lane = Lane()
         self._vulkan_order: list[str] = []
         self._vulkan_asked_for: list[str] = []
 
     async def look(self) -> Inventory:
-        nvidia, amd = await asyncio.gather(self._survey_nvidia(), self._survey_amd())
+        surveys = await asyncio.gather(*(vendor.survey(STEP_SECONDS) for vendor in self._vendors))
         inventory = Inventory()
         links: dict[tuple[int, int], str] = {}
         refused: set[tuple[int, int]] = set()
-        for survey in (nvidia, amd):
+        for survey in surveys:
             first = max(inventory.devices, default=-1) + 1
             for device in survey.devices:
                 gpu = replace(device.gpu, index=first + device.gpu.index)
@@ -63,46 +58,15 @@ class Discovery:
         inventory.vulkan = await self._vulkan(inventory.devices)
 
         has_real_gpu = any(not device.minor for device in inventory.devices.values())
-        relevant = [survey for survey in (nvidia, amd) if not (survey.maybe_display_only and has_real_gpu)]
+        relevant = [survey for survey in surveys if not (survey.maybe_display_only and has_real_gpu)]
         inventory.problem = "; ".join(survey.problem for survey in relevant if survey.problem) or None
         inventory.complete = all(survey.complete for survey in relevant)
         return inventory
 
     def close(self) -> None:
-        for part in (self._amd, self._amd_lane, self._vulkan_lane, self._nvidia):
-            if part:
-                part.close()
-
-    async def _survey_amd(self) -> Survey:
-        def survey() -> None:
-            if not self._amd_survey.complete:
-                self._amd_survey = self._amd.survey()
-
-        try:
-            await self._amd_lane.call(survey, STEP_SECONDS)
-        except TimeoutError:
-            return Survey(problem=f"the amdgpu driver did not answer within {STEP_SECONDS:g} s", complete=False)
-        return self._amd_survey
-
-    async def _survey_nvidia(self) -> Survey:
-        if self._nvidia is None and _has_nvml():
-            from benchfleet_agent.gpus.nvidia import Nvidia
-
-            self._nvidia = Nvidia(self._host, self._on_xid)
-        missing = Survey(problem="libnvidia-ml.so.1 is not installed", complete=False)
-        survey = await self._nvidia.survey(STEP_SECONDS) if self._nvidia else missing
-        if survey.devices:
-            return survey
-        # Any other driver holds a card for a virtual machine.
-        on_bus = self._host.gpus_on_bus("nvidia")
-        drivers = {address: driver for address, driver in on_bus.items() if driver in ("nvidia", "nouveau", "")}
-        if not drivers:
-            # WSL's and Jetson's GPUs are not on the bus, and their driver may be slow to start.
-            return Survey(complete=not any(self._host.may_open(device) for device in ("dxg", "nvmap")))
-        survey.maybe_display_only = set(drivers.values()) == {"nouveau"}
-        cause = "nouveau holds it" if survey.maybe_display_only else survey.problem or "NVML lists none"
-        survey.problem = f"there is an NVIDIA GPU at {min(drivers)}, but it cannot be used: {cause}; try `nvidia-smi`"
-        return survey
+        self._vulkan_lane.close()
+        for vendor in self._vendors:
+            vendor.close()
 
     def _topology(
         self, devices: dict[int, Device], links: dict[tuple[int, int], str], refused: set[tuple[int, int]]
@@ -136,15 +100,6 @@ class Discovery:
             for index, device in devices.items()
             if device.gpu.pci is not None and device.gpu.pci in order and not device.gpu.mig
         }
-
-
-def _has_nvml() -> bool:
-    """Asked first, since importing pynvml costs memory that a host without the driver need not pay."""
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return False
-    return True
 
 
 def _vulkan_order(seconds: float) -> list[str]:

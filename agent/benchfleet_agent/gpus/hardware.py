@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,7 +13,8 @@ import msgspec
 from benchfleet_agent.gpus import findings, visibility
 from benchfleet_agent.gpus.card import Card, Device, Fault
 from benchfleet_agent.gpus.discovery import Discovery, Inventory
-from benchfleet_agent.gpus.host import Host, parse_cpus, read
+from benchfleet_agent.gpus.foreign import ForeignProcesses
+from benchfleet_agent.gpus.host import Host, parse_cpus
 from benchfleet_agent.gpus.monitor import Monitor
 from benchfleet_agent.gpus.selection import restrict, select
 from benchfleet_proto.errors import InputError
@@ -41,17 +41,13 @@ def _read_mark(mark: str) -> _Mark:
 class HardwareMonitor(Monitor):
     def __init__(self, host: Host, only: str | None, owns: Callable[[int], bool]) -> None:
         super().__init__(Topology())
-        self._host = host
         self._only = only
-        self._owns = owns
         self._loop = asyncio.get_running_loop()
         self._discovery = Discovery(host, self._on_xid)
         self._inventory = Inventory()
         self._devices: dict[int, Device] = {}
         self._nearest_cpus: dict[int, set[int]] = {}
-        self._strangers: dict[int, set[int]] = {}
-        self._intruders: dict[int, int | None] = {}
-        self._foreign: set[int] = set()
+        self._foreign = ForeignProcesses(host, owns)
         self._xid_pending = False
         self._on_change: Callable[[], object] | None = None
         self._announced: object = None
@@ -92,11 +88,8 @@ class HardwareMonitor(Monitor):
     def device(self, index: int) -> Device | None:
         return self._devices.get(index)
 
-    def intruder(self, index: int) -> str | None:
-        if (pid := self._intruders.get(index)) is None:
-            return None
-        name = re.sub(r"[^\w .:+-]", "?", read(self._host.root / f"proc/{pid}/comm"), flags=re.ASCII)
-        return f"process {pid} ({name})" if name else f"process {pid}"
+    def foreign_process(self, index: int) -> str | None:
+        return self._foreign.describe(index)
 
     def mark(self, indices: Sequence[int]) -> str:
         errors = {index: self._devices[index].card.reading.ecc_errors for index in indices if index in self._devices}
@@ -110,8 +103,8 @@ class HardwareMonitor(Monitor):
         if not devices:
             return []
         since, errors = _read_mark(mark)
-        # In a container the driver's pids are not ours, so the attempt itself may have looked like a stranger.
-        await self._probe(devices, with_processes=not self._foreign.isdisjoint(indices))
+        # In a container the driver's pids are not ours, so the attempt itself may have looked foreign.
+        await self._probe(devices, with_processes=not self._foreign.gpus.isdisjoint(indices))
         found = [item for d in devices for item in findings.evidence_of(d, since, errors.get(d.gpu.index))]
         return findings.gravest_first(found)
 
@@ -158,27 +151,11 @@ class HardwareMonitor(Monitor):
         if with_processes:
             for index, device in self._devices.items():
                 if device.card is card:
-                    changed |= self._note_strangers(index, device)
+                    if reading.processes is not None:
+                        changed |= self._foreign.note(index, reading.processes.get(device.part, ()))
                     self._note_memory(device)
         if changed:
             self._publish()  # Without waiting for a card that hangs.
-
-    def _note_strangers(self, index: int, device: Device) -> bool:
-        """Whether the GPU has become foreign, or has stopped being so."""
-        if (processes := device.card.reading.processes) is None:
-            return False
-        strangers = {pid for pid in processes.get(device.part, ()) if not self._owns(pid)}
-        before, self._strangers[index] = self._strangers.get(index, strangers), strangers
-        # A pid that is gone may be an attempt that has just ended. If it stays listed, it is in another container.
-        visible = {pid for pid in strangers if (self._host.root / f"proc/{pid}").exists()}
-        lasting = visible | (strangers & before)
-        is_foreign = bool(lasting)
-        # A pid that we cannot see may be the attempt's own, unless the driver also lists one that we know as ours.
-        knows_ours = len(strangers) < len(processes.get(device.part, ()))
-        self._intruders[index] = min(lasting if knows_ours else visible, default=None)
-        changed = is_foreign != (index in self._foreign)
-        self._foreign = self._foreign | {index} if is_foreign else self._foreign - {index}
-        return changed
 
     def _note_memory(self, device: Device) -> None:
         """Shared memory counts as the most that has been free, since a job may have held it at the first look."""
@@ -195,7 +172,7 @@ class HardwareMonitor(Monitor):
 
     def _publish(self) -> None:
         self._xid_pending = False
-        self.foreign = tuple(sorted(self._foreign & self._devices.keys()))
+        self.foreign = tuple(sorted(self._foreign.gpus & self._devices.keys()))
         self.faults = {index: fault for index, d in self._devices.items() if (fault := findings.fault_of(d.card))}
         if self._on_change and self._state() != self._announced:
             self._announced = self._state()

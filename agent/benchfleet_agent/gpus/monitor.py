@@ -40,7 +40,7 @@ class Monitor:
         """The hardware behind a GPU. A simulated one has none."""
         return None
 
-    def intruder(self, index: int) -> str | None:
+    def foreign_process(self, index: int) -> str | None:
         """A process that computes on the GPU and is surely not of any attempt."""
         return None
 

@@ -1,4 +1,4 @@
-"""What, in one GPU's samples, casts doubt on a measurement."""
+"""What, in one GPU's samples, may have skewed a measurement."""
 
 from collections import Counter
 
@@ -19,11 +19,11 @@ _THROTTLING = {
 """The code, the cause in words, and the fewest samples that count."""
 
 
-class Doubts:
+class Disturbances:
     """Only a busy GPU is judged: an idle one may narrow its link, and loses nothing to a low clock."""
 
     def __init__(self) -> None:
-        self.intruder: str | None = None
+        self.foreign_process: str | None = None
         self._busy = 0
         self._throttled: Counter[str] = Counter()
         self._widest = 0
@@ -40,13 +40,13 @@ class Doubts:
         for reason in throttles:
             self._throttled[reason] += 1
 
-    def disturbances(self, gpu: Gpu) -> list[Reason]:
+    def found(self, gpu: Gpu) -> list[Reason]:
         found = []
         for reason, (code, cause, fewest) in _THROTTLING.items():
             if (count := self._throttled[reason]) >= max(fewest, MIN_THROTTLED_SHARE * self._busy):
                 found.append((code, f"was slowed by {cause} for {count / self._busy:.0%} of its busy time"))
-        if self.intruder:
-            found.append(("foreign_process", f"was shared with {self.intruder}, which is not benchfleet's"))
+        if self.foreign_process:
+            found.append(("foreign_process", f"was shared with {self.foreign_process}, which is not benchfleet's"))
         if 0 < self._widest < (gpu.pcie_max_width or 0):
             found.append(("narrow_pcie", f"ran on a PCIe link of x{self._widest}, and can use x{gpu.pcie_max_width}"))
         return [Reason(code, f"GPU {gpu.index} {text}") for code, text in found]

@@ -154,7 +154,7 @@ class Recorder:
         telemetry, disturbances = [], []
         for sampler, trace in run.traces.items():
             sampler.cancel()
-            disturbances += trace.doubts.disturbances(sampler.device.gpu)
+            disturbances += trace.disturbances.found(sampler.device.gpu)
             if trace.samples:
                 telemetry.append(trace.summary(sampler.device.gpu.index, end, seen_whole=not run.adopted))
         return Observed(telemetry, disturbances + run.swap.disturbances(end - run.start), self._environment(run))
@@ -173,7 +173,8 @@ class Recorder:
         run.collect()
         run.swap.add(self._swap.read())
         for sampler, trace in run.traces.items():
-            trace.doubts.intruder = trace.doubts.intruder or self._monitor.intruder(sampler.device.gpu.index)
+            if not trace.disturbances.foreign_process:
+                trace.disturbances.foreign_process = self._monitor.foreign_process(sampler.device.gpu.index)
             sampler.ask()
 
     def _recent(self, index: int, seconds: float) -> Sample | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from benchfleet_agent.gpus.sample import Sample
-from benchfleet_agent.telemetry.disturbances import Doubts
+from benchfleet_agent.telemetry.disturbances import Disturbances
 from benchfleet_agent.telemetry.energy import MAX_GAP_SECONDS, EnergyMeter
 from benchfleet_agent.telemetry.series import Series
 from benchfleet_proto.telemetry import GpuTelemetry
@@ -17,7 +17,7 @@ class Trace:
     def __init__(self, start: float) -> None:
         self.samples = 0
         self.energy = EnergyMeter(start)
-        self.doubts = Doubts()
+        self.disturbances = Disturbances()
         self.power_limit: float | None = None
         """The lowest, since a job may lower it for its run and put it back."""
         self._start = start
@@ -46,7 +46,7 @@ class Trace:
         throttles = sample.throttles
         if last and (before := last.throttle_counts) and (counts := sample.throttle_counts):
             throttles |= {reason for reason, count in counts.items() if count > before.get(reason, count)}
-        self.doubts.add(sample, throttles)
+        self.disturbances.add(sample, throttles)
         # A sample stands for the time since the one before, but not for all of a long silence.
         stands_for = min(sample.at - last.at if last else seconds, MAX_GAP_SECONDS)
         for reason in throttles:

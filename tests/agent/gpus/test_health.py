@@ -164,7 +164,7 @@ async def test_computing_is_foreign_and_a_desktop_is_not(machine, name, lists, f
     assert (await machine.open()).foreign == ((0,) if foreign else ())
 
 
-async def test_a_gpu_is_foreign_while_a_stranger_is_on_it_and_never_for_our_own_jobs(machine):
+async def test_a_gpu_is_foreign_while_another_process_is_on_it_and_never_for_our_own_jobs(machine):
     machine.nvidia(2)
     machine.ours.add(50)
     monitor = await machine.watched()
@@ -176,7 +176,7 @@ async def test_a_gpu_is_foreign_while_a_stranger_is_on_it_and_never_for_our_own_
     await eventually(lambda: not monitor.foreign)
 
 
-async def test_a_pid_that_has_just_ended_is_no_stranger(machine):
+async def test_a_pid_that_has_just_ended_is_not_foreign(machine):
     machine.nvidia()
     monitor = await machine.open()
     machine.nvml(0, computing="77:1")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from benchfleet_agent.gpus import discovery
+from benchfleet_agent.gpus import nvidia
 from benchfleet_proto.topology import Gpu
 from benchfleet_proto.units import GIB
 from tests.support.waiting import eventually
@@ -207,7 +207,7 @@ async def test_a_failing_driver_is_a_problem_until_it_works(machine, count, caus
     ],
 )
 async def test_without_the_library_only_a_gpu_that_is_ours_is_a_problem(machine, monkeypatch, driver, kind, problem):
-    monkeypatch.setattr(discovery, "_has_nvml", lambda: False)
+    monkeypatch.setattr(nvidia, "_has_nvml", lambda: False)
     machine.pci("0000:01:00.0", "0x10de", driver, kind=kind)
     found = (await machine.open()).driver_problem
     assert problem in found if problem else found is None

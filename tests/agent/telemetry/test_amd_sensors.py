@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from benchfleet_agent.gpus import amd
+from benchfleet_agent.gpus.amd import card as amd_card
 from benchfleet_proto.units import GIB
 
 CARD = "sys/bus/pci/devices/0000:63:00.0"
@@ -51,7 +51,7 @@ async def test_an_apu_uses_both_pools_and_no_slot(machine, rig, architecture, gi
 
 
 async def test_a_partition_cannot_claim_its_cards_power(machine, rig, monkeypatch):
-    monkeypatch.setattr(amd, "SHARED_SAMPLE_SECONDS", 0.02)
+    monkeypatch.setattr(amd_card, "SHARED_SAMPLE_SECONDS", 0.02)
     add_card(machine)
     machine.amd(2, 0x63, function=1)
     telemetry = (await rig.record([0, 1])).telemetry

@@ -98,7 +98,7 @@ def stretch(count, *throttles, utilisation=99, **fields):
 )
 def test_disturbances(samples, codes):
     trace = traced(Sample(second, **fields) for second, fields in enumerate(samples))
-    assert [reason.code for reason in trace.doubts.disturbances(Gpu(index=0, pcie_max_width=16))] == list(codes)
+    assert [reason.code for reason in trace.disturbances.found(Gpu(index=0, pcie_max_width=16))] == list(codes)
     assert set(codes) <= set(DISTURBANCES)
 
 

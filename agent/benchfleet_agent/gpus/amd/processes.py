@@ -1,8 +1,10 @@
 """Who computes on an AMD card: ROCm programs show in KFD, and Vulkan ones only in their own open files."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection
+from itertools import islice
 
 from benchfleet_agent.gpus.host import Host, entries, read, read_number
 from benchfleet_proto.units import KIB, MIB
@@ -49,17 +51,13 @@ class VulkanProcesses:
         return {int(pid) for (pid, _), used in usage.items() if _computes(used)}
 
     def _search(self) -> list[tuple[str, str]]:
+        pids = filter(str.isdecimal, entries(self._proc))
+        open_files = ((pid, fd) for pid in pids for fd in entries(f"{self._proc}/{pid}/fd"))
         files = []
-        searched = 0
-        for pid in filter(str.isdecimal, entries(self._proc)):
-            for fd in entries(f"{self._proc}/{pid}/fd"):
-                if (searched := searched + 1) > MAX_FILES_SEARCHED:
-                    break
-                try:
-                    if os.readlink(f"{self._proc}/{pid}/fd/{fd}").startswith("/dev/dri/"):
-                        files.append((pid, fd))
-                except OSError:
-                    continue
+        for pid, fd in islice(open_files, MAX_FILES_SEARCHED):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"{self._proc}/{pid}/fd/{fd}").startswith("/dev/dri/"):
+                    files.append((pid, fd))
         return files
 
     def _usage(self, pid: str, fd: str) -> dict[str, int]:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from benchfleet_agent.gpus.card import Card, Fault, Reading
 from benchfleet_agent.gpus.host import Host, read
-from benchfleet_agent.gpus.nvml_calls import FATAL, ask, running
-from benchfleet_agent.gpus.nvml_sensors import memory_used, read_sensors
+from benchfleet_agent.gpus.nvidia.nvml import FATAL, ask, running
+from benchfleet_agent.gpus.nvidia.sensors import memory_used, read_sensors
 from benchfleet_agent.gpus.sample import Sample
 from benchfleet_proto.topology import Gpu
 from benchfleet_proto.units import GIB

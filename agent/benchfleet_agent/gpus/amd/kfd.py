@@ -1,25 +1,19 @@
-"""AMD GPUs, from the files of KFD and amdgpu in sysfs. No part of ROCm is needed."""
+"""A host's AMD cards as a whole, from KFD's topology: numbering, partitions, memory and links."""
 
 import os
 import re
-import time
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from benchfleet_agent.gpus.amd_processes import VulkanProcesses, rocm_processes
-from benchfleet_agent.gpus.amd_sensors import AmdSensors
-from benchfleet_agent.gpus.card import Card, Device, Fault, Reading, Survey
+from benchfleet_agent.gpus.amd.card import AmdCard
+from benchfleet_agent.gpus.card import Device, Survey
 from benchfleet_agent.gpus.host import Host, entries, first_bytes, read, read_number
-from benchfleet_agent.gpus.sample import Sample
-from benchfleet_proto.topology import Gpu
-from benchfleet_proto.topology_text import xgmi_labels
+from benchfleet_proto.topology import Gpu, xgmi_labels
 
 MAX_MINOR_COMPUTE_UNITS = 16
 """An APU up to this size is a CPU's built-in graphics. Strix Halo has 32 or 40."""
-SHARED_SAMPLE_SECONDS = 0.9
-"""How long one look at a card serves all its partitions."""
 
 _XGMI = 11
 _INDIRECT = (1000, 0)
@@ -43,66 +37,15 @@ class _Node:
     address: str
 
 
-class AmdCard(Card):
-    def __init__(self, host: Host, address: str) -> None:
-        super().__init__()
+class Kfd:
+    def __init__(self, host: Host, nodes: Path) -> None:
         self._host = host
-        self._folder = host.pci(address)
-        self._was_on_bus = self._folder.exists()
-        self._vulkan = VulkanProcesses(host, address)
-        self.kfd_ids: set[int] = set()
-        self.unified = False
-        self.sensors = AmdSensors(self._folder)
-        self.partitioned = False
-        self._shared_sample: Sample | None = None
-
-    def probe(self, with_processes: bool) -> Reading:
-        if self._was_on_bus and not self._folder.exists():
-            return Reading(Fault("lost", "the GPU has left the PCI bus"))
-        # The other files would wake a sleeping card, and nothing computes on one.
-        if read(self._folder / "power/runtime_status") == "suspended":
-            return Reading(ecc_errors=self.reading.ecc_errors, processes={})
-        if first_bytes(self._folder / "config", 2) == b"\xff\xff":
-            return Reading(Fault("lost", "the GPU does not answer on the PCI bus"))
-        errors = re.search(r"^ue: (\d+)", read(self._folder / "ras/umc_err_count"), re.MULTILINE)
-        return Reading(
-            ecc_errors=int(errors[1]) if errors else None,
-            processes=self._processes() if with_processes else None,
-            memory=self.shared_memory() if self.unified and with_processes else None,
-        )
-
-    def sample(self, part: int | None) -> Sample | None:
-        if not self.partitioned:
-            return self.sensors.read(self.unified)
-        if not self._shared_sample or time.monotonic() - self._shared_sample.at > SHARED_SAMPLE_SECONDS:
-            self._shared_sample = self.sensors.read(self.unified).of_part(None)
-        return self._shared_sample
-
-    def shared_memory(self) -> int:
-        """GTT is only a cap on the host's memory, and can be set above what there is."""
-        cap, available = self.size("gtt_total"), self._host.available_memory()
-        return cap if available is None else min(cap, available)
-
-    def size(self, name: str) -> int:
-        return read_number(self._folder / f"mem_info_{name}") or 0
-
-    def _processes(self) -> dict[int | None, set[int]]:
-        found = rocm_processes(self._host, self.kfd_ids)
-        if len(found) == 1:
-            (pids,) = found.values()
-            pids |= self._vulkan.find(self.size("vram_used") + self.size("gtt_used"), pids)
-        return found
-
-
-class Amd:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+        self._nodes = nodes
         self._cards: dict[str, AmdCard] = {}
 
-    def survey(self) -> Survey:
+    def survey(self, on_bus: dict[str, str]) -> Survey:
         """Blocks. GPUs are numbered as HIP does: in KFD's order, leaving out those that we may not open."""
-        on_bus = self._host.gpus_on_bus("amd")
-        folder = self._host.root / "sys/class/kfd/kfd/topology/nodes"
+        folder = self._nodes
         numbers = sorted(int(name) for name in entries(folder) if name.isdecimal())
         everything = {number: _properties(folder / str(number)) for number in numbers}
         cpu_nodes = {number for number, properties in everything.items() if properties.get("cpu_cores_count")}
@@ -111,8 +54,6 @@ class Amd:
             for number, properties in everything.items()
             if properties.get("simd_count") and self._host.may_open(f"dri/renderD{properties.get('drm_render_minor')}")
         ]
-        if not nodes:
-            return _no_gpus(on_bus)
         partitions = Counter(node.address for node in nodes)
         survey = Survey([self._device(i, node, partitions[node.address], cpu_nodes) for i, node in enumerate(nodes)])
         _link(nodes, survey)
@@ -207,17 +148,3 @@ def _link(nodes: list[_Node], survey: Survey) -> None:
             survey.no_peer_access.add((i, j))
     labels = xgmi_labels(qualities.values())
     survey.links = {pair: labels[quality] for pair, quality in qualities.items()}
-
-
-def _no_gpus(on_bus: dict[str, str]) -> Survey:
-    # Any other driver holds a card for a virtual machine, or one too old to compute.
-    for address, driver in on_bus.items():
-        if driver in ("amdgpu", ""):
-            cause = (
-                "KFD lists no GPU that this user may open; add the user to the group that owns /dev/dri/renderD*"
-                if driver
-                else "the amdgpu driver does not hold it; see `dmesg`"
-            )
-            problem = f"there is an AMD GPU at {address}, but {cause}"
-            return Survey(problem=problem, maybe_display_only=True, complete=False)
-    return Survey()

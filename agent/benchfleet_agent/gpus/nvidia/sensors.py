@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 
 from benchfleet_agent.gpus import sample
-from benchfleet_agent.gpus.nvml_calls import ask, running
+from benchfleet_agent.gpus.nvidia.nvml import ask, running
 from benchfleet_agent.gpus.sample import Sample, scaled
 
 _REASONS = {

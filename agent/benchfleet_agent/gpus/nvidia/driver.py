@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from benchfleet_agent.gpus.card import Card, Device, Fault, Reading, Survey
 from benchfleet_agent.gpus.host import Host, entries, read
 from benchfleet_agent.gpus.lane import Lane
-from benchfleet_agent.gpus.nvml import NO_INSTANCE, XID_EVENT, Identity, NvidiaCard, address_of
-from benchfleet_agent.gpus.nvml_calls import ask
+from benchfleet_agent.gpus.nvidia.card import NO_INSTANCE, XID_EVENT, Identity, NvidiaCard, address_of
+from benchfleet_agent.gpus.nvidia.nvml import ask
 from benchfleet_proto.topology import Gpu
 
 EVENT_WAIT_SECONDS = 5
@@ -32,7 +32,7 @@ class _AbsentCard(Card):
         return Reading(Fault("lost", "the GPU is on the PCI bus, but the driver could not start it"))
 
 
-class Nvidia:
+class Driver:
     def __init__(self, host: Host, on_xid: Callable[[], None]) -> None:
         """`on_xid` is called from another thread."""
         self._host = host
