@@ -25,11 +25,9 @@ def host(size, link=lambda a, b: "PIX", no_peer_access=(), **fields):
     )
 
 
-def choose(topology, count, busy=(), avoid=(), larger_than=0, **need):
+def choose(topology, count, busy=(), avoid=(), **need):
     free = frozenset(gpu.index for gpu in topology.gpus) - set(busy)
-    return shape_of(topology).choose(
-        GpuNeed(count=count, **need), free, avoid=frozenset(avoid), larger_than=larger_than
-    )
+    return shape_of(topology).choose(GpuNeed(count=count, **need), free, avoid=frozenset(avoid))
 
 
 def test_a_pair_leaves_the_larger_socket_whole():
@@ -133,12 +131,11 @@ def test_no_gpus_is_an_empty_choice_on_any_host():
     assert choose(host(1), 0, prefer=2, avoid=[0]).key < choose(Topology(), 0, prefer=2).key
 
 
-def test_wishes_are_granted_where_they_can_be_and_never_block():
+def test_avoided_gpus_are_given_only_when_nothing_else_fits():
     machine = host(3, memory=[81559 * MIB, 80 * GIB, 141 * GIB])
     assert choose(machine, 1, avoid=[0]).gpus == (1,)
-    assert choose(machine, 1, larger_than=81559 * MIB).gpus == (2,)
-    assert choose(machine, 1, larger_than=81559 * MIB, avoid=[2]).gpus == (2,)
-    forced = choose(machine, 3, avoid=[0], larger_than=80 * GIB)
+    assert choose(machine, 1, avoid=[0, 1]).gpus == (2,)
+    forced = choose(machine, 3, avoid=[0])
     assert forced.gpus == (0, 1, 2) and "cannot keep off" in forced.reason
 
 

@@ -69,7 +69,7 @@ def random_need(chance):
     )
 
 
-def merits(host, need, free, avoid=frozenset(), larger_than=0):
+def merits(host, need, free, avoid=frozenset()):
     """Every set that fits, with how good it is; lower is better."""
     rows = {gpu.index: row for row, gpu in enumerate(host.gpus)}
     gpus = sorted((gpu for gpu in host.gpus if gpu.index in free), key=lambda gpu: gpu.index)
@@ -98,7 +98,6 @@ def merits(host, need, free, avoid=frozenset(), larger_than=0):
                 continue
             split = [(a, b) for a in chosen for b in gpus if b not in chosen and may_share(a, b)]
             found[tuple(gpu.index for gpu in chosen)] = (
-                bool(larger_than) and min(memories) <= larger_than,
                 any(gpu.index in avoid for gpu in chosen),
                 -size if need.prefer else size,
                 len({gpu.model for gpu in chosen}) > 1,
@@ -125,15 +124,12 @@ def test_the_choice_is_the_best_of_all_sets(seed):
         shape = shape_of(host)
         for _ in range(6):
             need, free = random_need(chance), random_free(chance, host)
-            wishes = {
-                "avoid": frozenset(chance.sample(range(10), chance.choice([0, 0, 2]))),
-                "larger_than": chance.choice([0, 0, 0, 24 * GIB, 40 * GIB]),
-            }
-            fitting, choice = merits(host, need, free, **wishes), shape.choose(need, free, **wishes)
+            avoid = frozenset(chance.sample(range(10), chance.choice([0, 0, 2])))
+            fitting, choice = merits(host, need, free, avoid=avoid), shape.choose(need, free, avoid=avoid)
             assert (choice is None) == (not fitting), (host, need, free)
             if choice:
                 placed += 1
-                assert fitting.get(choice.gpus) == min(fitting.values()), (host, need, free, wishes)
+                assert fitting.get(choice.gpus) == min(fitting.values()), (host, need, free, avoid)
     assert placed > 300
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from benchfleet.placement import misses
 from benchfleet.placement.groups import Group, find_groups, largest_linked
-from benchfleet.placement.layout import Layout, layout_of, mask_of, members, nominal_memory
+from benchfleet.placement.layout import Layout, layout_of, mask_of, members
 from benchfleet.placement.misses import Miss
 from benchfleet.placement.need import LEAST_RANK, GpuNeed, model_matches
 from benchfleet.placement.ranking import Choice, Standing, reason, standing
@@ -37,15 +37,9 @@ class Shape:
         self._miss = lru_cache(MAX_CACHED_NEEDS)(self._miss_afresh)
         self._eligible = lru_cache(MAX_CACHED_NEEDS)(self._eligible_afresh)
 
-    def choose(
-        self, need: GpuNeed, free: frozenset[int], *, avoid: frozenset[int] = frozenset(), larger_than: int = 0
-    ) -> Choice | None:
-        """The best set of `free` GPUs, or None when none fits.
-
-        Keeping off `avoid`, and taking only GPUs of more than `larger_than` bytes, are wishes: each is granted whole
-        if some set that fits allows it, and where only one can be, it is the larger GPUs.
-        """
-        return self._choose(need, free, avoid, larger_than)
+    def choose(self, need: GpuNeed, free: frozenset[int], *, avoid: frozenset[int] = frozenset()) -> Choice | None:
+        """The best set of `free` GPUs, or None when none fits. It keeps off `avoid` if any set that fits does."""
+        return self._choose(need, free, avoid)
 
     def miss(self, need: GpuNeed) -> Miss | None:
         """None if the idle host could meet the need."""
@@ -75,28 +69,20 @@ class Shape:
             and (not need.model or model_matches(need.model, device.model))
         )
 
-    def _choose_afresh(
-        self, need: GpuNeed, free_numbers: frozenset[int], avoid: frozenset[int], larger_than: int
-    ) -> Choice | None:
+    def _choose_afresh(self, need: GpuNeed, free_numbers: frozenset[int], avoid: frozenset[int]) -> Choice | None:
         layout, free = self._layout, self._mask(free_numbers)
         fitting = free & self._eligible(need)
         sizes = need.sizes(fitting.bit_count())
         if not sizes:
             return None
-        untried, larger = ~self._mask(avoid), -1
-        if larger_than:
-            outgrown = nominal_memory(larger_than)
-            larger = mask_of(gpu for gpu, device in enumerate(layout.devices) if device.memory > outgrown)
-        pools = dict.fromkeys([fitting & larger & untried, fitting & larger, fitting & untried, fitting])
+        untried = ~self._mask(avoid)
+        pools = dict.fromkeys([fitting & untried, fitting])
         found = next(filter(None, (self._best_in(need, pool, free) for pool in pools)), None)
         if found is None and 0 not in sizes:
             return None
         rank, chosen, exact = found or (standing(layout, need, 0, free), 0, True)
 
-        too_small, tried_before = bool(chosen & ~larger), bool(chosen & ~untried)
-        notes = []
-        if larger_than:
-            notes.append("no set of larger GPUs is free" if too_small else "larger than those on which memory ran out")
+        tried_before, notes = bool(chosen & ~untried), []
         if tried_before or fitting & ~untried:
             notes.append(f"{'cannot keep' if tried_before else 'keeps'} off the GPUs on which the job failed")
         worst, models = layout.worst_pair(chosen), {layout.devices[gpu].model for gpu in members(chosen)}
@@ -104,7 +90,7 @@ class Shape:
             gpus=layout.numbers(chosen),
             worst_link=worst.label if worst else None,
             model=models.pop() if len(models) == 1 else None,
-            key=(not chosen, too_small, tried_before, *astuple(rank)),
+            key=(not chosen, tried_before, *astuple(rank)),
             reason=reason(layout, need, chosen, fitting, exact, notes),
         )
 
