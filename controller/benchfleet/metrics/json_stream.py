@@ -111,12 +111,12 @@ class JsonParser(Parser):
         frame.key = None
 
 
-def figure(fields: JsonObject, key: str) -> float | None:
+def number_at(fields: JsonObject, key: str) -> float | None:
     value = fields.get(key)
     return float(value) if isinstance(value, int | float) else None
 
 
-def part(fields: JsonObject, key: str) -> JsonObject:
+def object_at(fields: JsonObject, key: str) -> JsonObject:
     value = fields.get(key)
     return value if isinstance(value, dict) else {}
 

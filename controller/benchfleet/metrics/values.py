@@ -36,6 +36,11 @@ def number(text: str) -> float | None:
     return None
 
 
+def in_seconds(value: float, unit: str) -> float:
+    """Without the last-place noise of the multiplication."""
+    return float(f"{value * SECONDS_IN[unit]:.12g}")
+
+
 def direction(unit: str) -> Better | None:
     """A rate (`GB/s`, `TFLOPS`) is better when higher, and a time (`ms`, `s/it`) when lower."""
     parts = unit.lower().replace("_per_", "/").replace(" per ", "/").split("/")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from benchfleet.metrics.cases import CaseParser, Figure
-from benchfleet.metrics.json_stream import JsonObject, figure
+from benchfleet.metrics.json_stream import JsonObject, number_at
 from benchfleet.metrics.reading import clip
 from benchfleet.metrics.values import number
 
@@ -84,13 +84,13 @@ class GoogleBenchmark(CaseParser):
         elif "real_time" in fields and fields.get("aggregate_unit") != "percentage":
             unit = str(fields.get("time_unit", "ns"))
             figures = [
-                Figure(case, figure(fields, "real_time"), unit),
-                Figure(f"{case}.cpu_time", figure(fields, "cpu_time"), unit, detail=True),
+                Figure(case, number_at(fields, "real_time"), unit),
+                Figure(f"{case}.cpu_time", number_at(fields, "cpu_time"), unit, detail=True),
             ]
             figures += [
                 Figure(f"{case}.{key}", value, _counter_unit(key) or "count", detail=True)
                 for key in fields
-                if key not in _NOT_COUNTERS and (value := figure(fields, key)) is not None
+                if key not in _NOT_COUNTERS and (value := number_at(fields, key)) is not None
             ][:MAX_COUNTERS]
             self._case(self.from_json, figures)
 

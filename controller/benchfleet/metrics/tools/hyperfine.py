@@ -3,9 +3,9 @@
 import re
 
 from benchfleet.metrics.cases import CaseParser, Figure
-from benchfleet.metrics.json_stream import JsonObject, figure, part
+from benchfleet.metrics.json_stream import JsonObject, number_at, object_at
 from benchfleet.metrics.reading import clip
-from benchfleet.metrics.values import SECONDS_IN, number
+from benchfleet.metrics.values import in_seconds, number
 
 _COMMAND = re.compile(r"Benchmark #?\d++: (.*)")
 _TIME = re.compile(r"(?<![\d.])([\d.]++) ([m\u00b5\u03bcu]?s)\b")
@@ -45,7 +45,7 @@ class Hyperfine(CaseParser):
             self.read_json(line)
 
     def _read_times(self, command: str, line: str) -> None:
-        times = [float(f"{(number(text) or 0) * SECONDS_IN[unit]:.12g}") for text, unit in _TIME.findall(line)]
+        times = [in_seconds(number(text) or 0, unit) for text, unit in _TIME.findall(line)]
         if line.startswith("Range"):
             keys = ["min", "max"]
         else:
@@ -57,10 +57,10 @@ class Hyperfine(CaseParser):
         command = fields.get("command")
         if name != "results" or not isinstance(command, str) or not {"mean", "stddev"} <= fields.keys():
             return
-        labels = {"command": command} | {key: str(value) for key, value in part(fields, "parameters").items()}
+        labels = {"command": command} | {key: str(value) for key, value in object_at(fields, "parameters").items()}
         for each in _figures(fields, labels):
             self.from_json(command, each)
-        if (memory := figure(fields, "memory_usage_byte")) is not None:
+        if (memory := number_at(fields, "memory_usage_byte")) is not None:
             self.add("memory", memory, "B", better="lower", labels=labels, detail=True)
         if fields.get("exit_codes"):
             self._failed(command)
@@ -71,9 +71,9 @@ class Hyperfine(CaseParser):
 
 def _figures(fields: JsonObject, labels: dict[str, str]) -> list[Figure]:
     return [
-        Figure(key, value, "s", figure(fields, "stddev") if key == "mean" else None, labels, detail=key != "mean")
+        Figure(key, value, "s", number_at(fields, "stddev") if key == "mean" else None, labels, detail=key != "mean")
         for key in ("mean", "median", "user", "system", "min", "max")
-        if (value := figure(fields, key)) is not None
+        if (value := number_at(fields, key)) is not None
     ]
 
 

@@ -3,8 +3,8 @@
 import re
 
 from benchfleet.metrics.cases import CaseParser, Figure
-from benchfleet.metrics.json_stream import JsonObject, figure, part
-from benchfleet.metrics.values import SECONDS_IN, number
+from benchfleet.metrics.json_stream import JsonObject, number_at, object_at
+from benchfleet.metrics.values import in_seconds, number
 
 MAX_FOREIGN_LINES = 200
 
@@ -20,14 +20,14 @@ class PytestBenchmark(CaseParser):
     def start(self) -> None:
         super().start()
         self._columns: list[str] = []
-        self._seconds = 1.0
+        self._unit = "s"
         self._rules = 0
         self._whole_json = False
 
     def read(self, line: str) -> None:
         if header := _HEADER.fullmatch(line):
             self._columns = [word for word in header[2].lower().split() if not word.startswith("(")]
-            self._seconds = SECONDS_IN[header[1]]
+            self._unit = header[1]
             self._rules = 0
             self.following = MAX_FOREIGN_LINES
         elif start := _JSON_START.search(line):
@@ -50,18 +50,18 @@ class PytestBenchmark(CaseParser):
         values = {key: number(cell.replace(",", "").replace(";", "")) for key, cell in cells.items()}
         if name and None not in values.values():
             self.following = MAX_FOREIGN_LINES
-            stats = {key: float(f"{(value or 0) * self._seconds:.12g}") for key, value in values.items()}
+            stats = {key: in_seconds(value or 0, self._unit) for key, value in values.items()}
             for each in _figures(name, stats):
                 self.from_text(name, each)
 
     def closed(self, name: str, fields: JsonObject) -> None:
         if name == "benchmarks" and isinstance(case := fields.get("name"), str):
-            for each in _figures(case, part(fields, "stats")):
+            for each in _figures(case, object_at(fields, "stats")):
                 self.from_json(case, each)
         elif name == "" and {"commit_info", "benchmarks"} <= fields.keys():
             self._whole_json = True
             self.describe("build", fields.get("version"))
-            self.describe("python", part(fields, "machine_info").get("python_version"))
+            self.describe("python", object_at(fields, "machine_info").get("python_version"))
 
     def finish(self) -> None:
         super().finish()
@@ -70,10 +70,11 @@ class PytestBenchmark(CaseParser):
 
 
 def _figures(case: str, stats: JsonObject) -> list[Figure]:
+    stdev = number_at(stats, "stddev")
     return [
-        Figure(f"{case}.{key}", value, "s", figure(stats, "stddev") if key == "mean" else None, detail=key != "median")
+        Figure(f"{case}.{key}", value, "s", stdev if key == "mean" else None, detail=key != "median")
         for key in ("median", "mean", "min", "max")
-        if (value := figure(stats, key)) is not None
+        if (value := number_at(stats, key)) is not None
     ]
 
 
