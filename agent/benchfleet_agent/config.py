@@ -16,7 +16,7 @@ from benchfleet_proto.connection import server_urls, without_password
 from benchfleet_proto.credentials import Credentials, read_credentials
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.hosts import is_loopback
-from benchfleet_proto.settings import declare_settings, parse_settings
+from benchfleet_proto.settings import declare_settings, fill_settings
 from benchfleet_proto.subjects import check_node_name
 from benchfleet_proto.units import GIB, KIB, parse_size
 
@@ -52,8 +52,12 @@ class _Parser(argparse.ArgumentParser):
 def argument_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="benchfleet-agent",
-        description="Run benchfleet's jobs on this host.",
-        epilog="A flag such as --state-dir can also be BENCHFLEET_STATE_DIR, or state_dir in the --config file.",
+        description="Run benchfleet's jobs on this host. A flag such as --state-dir can also be\n"
+        "BENCHFLEET_STATE_DIR, or state_dir in the --config file.",
+        epilog="""examples:
+  benchfleet-agent --creds gpu1.toml --state-dir /var/lib/benchfleet-agent
+  benchfleet-agent --server localhost --state-dir state --simulate mesh-8""",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -80,7 +84,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    args = parse_settings(argument_parser(), argv)
+    args = fill_settings(argument_parser().parse_args(argv))
     if not args.state_dir:
         raise InputError("the agent needs a folder for its state; name one with --state-dir")
     args.state_dir = _absolute(args.state_dir)

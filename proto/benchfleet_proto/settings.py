@@ -5,19 +5,14 @@
 
 import argparse
 import os
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import encoding_of
+
+MAX_FILE_BYTES = 2**20
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-
-
-def parse_settings(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> argparse.Namespace:
-    if parser.get_default("declared_settings") is None:
-        declare_settings(parser)
-    return fill_settings(parser.parse_args(argv))
 
 
 def declare_settings(parser: argparse.ArgumentParser) -> None:
@@ -56,19 +51,27 @@ def _name(flag: argparse.Action) -> str:
     return max(flag.option_strings, key=len).lstrip("-").replace("-", "_")
 
 
-def _read_file(path: str, names: list[str]) -> dict[str, object]:
+def _read_toml(path: str) -> dict[str, object]:
     import tomllib
 
     try:
-        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig").replace("\xa0", " "))
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, so it is no file of settings")
+        text = data.decode(encoding_of(data))
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
     except OSError as error:
         raise InputError(f"cannot read the settings in {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+
+
+def _read_file(path: str, names: list[str]) -> dict[str, object]:
     settings = {}
-    for key, value in table.items():
+    for key, value in _read_toml(path).items():
         spelling = key.lower().replace("-", "_")
         name = spelling if spelling in names else spelling.removesuffix("s")
         if name not in names:

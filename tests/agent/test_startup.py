@@ -1,6 +1,7 @@
 """Settings, refusals at start, and systemd."""
 
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet_agent.config import check_config, parse_arguments
+from benchfleet_agent.config import argument_parser, check_config, parse_arguments
 from benchfleet_proto.errors import InputError
 from tests.support.broker import Broker
 from tests.support.fake_controller import AGENT
@@ -24,10 +25,16 @@ def run_agent(*flags):
     return subprocess.run([*AGENT, *map(str, flags)], capture_output=True, text=True, timeout=60)
 
 
-def test_flags_outrank_the_environment_which_outranks_the_file(tmp_path, monkeypatch):
+def test_the_examples_in_the_help_parse():
+    _, *examples = argument_parser().epilog.splitlines()
+    assert [parse_arguments(shlex.split(line)[1:]).simulate for line in examples] == [None, "mesh-8"]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_flags_outrank_the_environment_which_outranks_the_file(tmp_path, monkeypatch, encoding, newline):
     file = tmp_path / "agent.toml"
     text = 'Server = " localhost "\nnode = "file"\nslots = 2\ngpus = [0, 1]\nstart-drained = true\n[labels]\nrack = 4\n'
-    file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    file.write_bytes(text.replace("\n", newline).encode(encoding))
     monkeypatch.setenv("BENCHFLEET_NODE", "environment")
     monkeypatch.setenv("BENCHFLEET_SLOTS", "3")
     config = configure("--config", file, "--node", "flag")
@@ -42,6 +49,8 @@ def test_flags_outrank_the_environment_which_outranks_the_file(tmp_path, monkeyp
         ("slots = 'many'", "slots in .* cannot be 'many'"),
         ("slots = 0", "from 1 to"),
         ("slots = ", "not valid TOML"),
+        pytest.param("slots = " + "[" * 5000, "not valid TOML", id="deep"),
+        pytest.param("#" * 2**21, "larger than 1 MiB", id="large"),
         ("start_drained = 'perhaps'", "true or false"),
         ("max_log_size = 'big'", "not a size"),
         ("label = ['rack']", "no label"),
@@ -54,6 +63,11 @@ def test_bad_settings_are_named(tmp_path, settings, words):
     (tmp_path / "agent.toml").write_text(settings)
     with pytest.raises(InputError, match=words):
         configure("--server", "localhost", "--config", tmp_path / "agent.toml")
+
+
+def test_settings_in_an_unknown_users_home_are_missing():
+    with pytest.raises(InputError, match="cannot read the settings"):
+        configure("--config", "~no-such-user/agent.toml")
 
 
 def test_a_server_off_the_loopback_needs_credentials_and_tls(tmp_path):
