@@ -104,9 +104,8 @@ class Health:
         # Not a pipe, which a daemon started by `recover` would hold open, and not a file, as the disk may be full.
         with open(os.memfd_create(name), "rb", buffering=0) as output:
             try:
-                process = subprocess.Popen(
+                process = await asyncio.create_subprocess_shell(
                     command,
-                    shell=True,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -115,17 +114,18 @@ class Health:
                 )
             except OSError as error:
                 return f"the {name} command could not start: {error.strerror}"
-            deadline = time.monotonic() + seconds
             try:
-                while process.poll() is None and time.monotonic() < deadline:
-                    await asyncio.sleep(0.02)
+                async with asyncio.timeout(seconds):
+                    status = await process.wait()
+            except TimeoutError:
+                status = None
             finally:
                 if process.returncode is None:
                     with contextlib.suppress(OSError):
                         os.killpg(process.pid, signal.SIGKILL)
-            if process.returncode == 0:
+            if status == 0:
                 return None
             output.seek(max(0, output.seek(0, os.SEEK_END) - QUOTED_BYTES))
             said = " ".join(output.read(QUOTED_BYTES).decode(errors="replace").split())
-        what = f"ran past {seconds:g}s" if process.returncode is None else f"exited with {process.returncode}"
+        what = f"ran past {seconds:g}s" if status is None else f"exited with {status}"
         return f"the {name} command {what}{': ' if said else ''}{said}"
