@@ -20,10 +20,10 @@ async def load_with_globs(
     """The reader cannot wait, so it starts over after each answer. A job with no such glob is read once."""
     answers: dict[api.Glob, list[str]] = {}
 
-    def answered(pattern: str, node: str | None) -> list[str]:
+    def answered(pattern: str, node: str) -> list[str]:
         if not pattern.startswith("~"):
             pattern = os.path.join(glob.escape(str(job_folder(source))), pattern)
-        request = api.Glob(node=node or "*", pattern=pattern)
+        request = api.Glob(node=node, pattern=pattern)
         if request not in answers:
             raise _Unexpanded(request)
         return answers[request]

@@ -1,9 +1,9 @@
 """Every key of a job file and its kind, but for the inside of `matrix`."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
+from benchfleet.jobfile.job_kinds import Arguments, Command, GpuCount, Gpus, JobName, Later, Repeat, Share
 from benchfleet.jobfile.kinds import (
     Choice,
     Count,
@@ -17,23 +17,11 @@ from benchfleet.jobfile.kinds import (
     Size,
     Text,
     Word,
-    as_number,
     read_table,
 )
-from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, shown, suggestion
+from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, suggestion
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
-from benchfleet_proto.spec import (
-    MAX_ADAPTIVE_REPEATS,
-    MAX_ATTEMPTS,
-    MAX_GANG_NODES,
-    MAX_JOBS_PER_SUBMISSION,
-    NAME_PATTERN,
-    LinkLimit,
-    Precision,
-)
-
-MAX_GPUS = 1024
-REFERENCE = re.compile(r"\$\{([^{}]+)\}")
+from benchfleet_proto.spec import MAX_ADAPTIVE_REPEATS, MAX_ATTEMPTS, MAX_GANG_NODES, MAX_JOBS_PER_SUBMISSION, LinkLimit
 
 # What other tools call the same thing, where spelling alone would not find it.
 _SYNONYMS = {
@@ -91,125 +79,20 @@ class Table(Kind):
         return {"type": "object", "properties": properties, "additionalProperties": False, **required}
 
 
-class JobName(Word):
-    def read(self, value: object, path: KeyPath) -> str:
-        name = super().read(value, path)
-        if not re.match(NAME_PATTERN, name):
-            fix = f"try {shown(valid_name(name))}"
-            raise KeyProblem(path, f"{shown(name)} is not a name, which is up to 128 letters, digits and . _ -; {fix}")
-        return name
-
-    def schema(self) -> Schema:
-        return {"type": ["string", "number"], "pattern": NAME_PATTERN.replace(r"\Z", "$")}
-
-
-def valid_name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("-.")[:128] or "job"
-
-
-class Arguments(Kind):
-    def read(self, value: object, path: KeyPath) -> Any:
-        if not isinstance(value, list | tuple):
-            raise KeyProblem(path, f'expected a list such as ["program", "argument"], not {shown(value)}')
-        return Many(Text()).read(value, path)
-
-    def schema(self) -> Schema:
-        return {"type": "array", "items": Text().schema()}
-
-
-class Command(Kind):
-    def read(self, value: object, path: KeyPath) -> str | list[str]:
-        command: str | list[str] = (Arguments() if isinstance(value, list | tuple) else Text()).read(value, path)
-        if not command or not (command if isinstance(command, str) else command[0]).strip():
-            raise KeyProblem(path, "is empty; name the program to run")
-        return command
-
-    def schema(self) -> Schema:
-        return {"anyOf": [{"type": "string", "pattern": r"\S"}, Arguments().schema() | {"minItems": 1}]}
-
-
-class GpuCount(Kind):
-    def read(self, value: object, path: KeyPath) -> int | str:
-        if isinstance(value, str) and REFERENCE.fullmatch(value.strip()):
-            return value.strip()
-        try:
-            return Count(0, MAX_GPUS).read(value, path)
-        except KeyProblem:
-            expected = f'a count of GPUs from 0 to {MAX_GPUS}, or a matrix key such as "${{tp}}"'
-            raise KeyProblem(path, f"expected {expected}, not {shown(value)}") from None
-
-    def schema(self) -> Schema:
-        return {"anyOf": [Count(0, MAX_GPUS).schema(), {"type": "string", "pattern": f"^{REFERENCE.pattern}$"}]}
-
-
-class Gpus(Kind):
-    """Read as the two fields of the spec that it sets."""
-
-    RANGE = Table("in gpus", {"min": GpuCount(), "prefer": GpuCount()})
-
-    def read(self, value: object, path: KeyPath) -> dict[str, int | str | None]:
-        if not isinstance(value, Mapping):
-            return {"gpus": GpuCount().read(value, path)}
-        counts = self.RANGE.read(value, path)
-        return {"gpus": counts.get("min", 1), "prefer_gpus": counts.get("prefer")}
-
-    def schema(self) -> Schema:
-        return {"anyOf": [*GpuCount().schema()["anyOf"], self.RANGE.schema()]}
-
-
-class Share(Kind):
-    def read(self, value: object, path: KeyPath) -> float:
-        text = str(value).strip()
-        number = as_number(text.removesuffix("%"))
-        share = None if number is None else number / 100 if text.endswith("%") else number
-        if share is None or not 0 < share < 1:
-            raise KeyProblem(path, f'expected a share such as "2%" or 0.02, not {shown(value)}')
-        return share
-
-    def schema(self) -> Schema:
-        fraction = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
-        return {"anyOf": [fraction, {"type": "string", "pattern": r"^[0-9.]+ ?%$"}]}
-
-
-class Repeat(Kind):
-    """Read as the two fields of the spec that it sets."""
-
-    COUNT = Count(1, MAX_JOBS_PER_SUBMISSION)
-    RANGE = Table(
-        "in repeat",
-        {"min": Count(2, MAX_ADAPTIVE_REPEATS), "max": Count(2, MAX_ADAPTIVE_REPEATS), "precision": Share()},
-        required=("max", "precision"),
-    )
-
-    def read(self, value: object, path: KeyPath) -> dict[str, object]:
-        if not isinstance(value, Mapping):
-            return {"repeat": self.COUNT.read(value, path)}
-        bounds = self.RANGE.read(value, path)
-        least = bounds.get("min", min(3, bounds["max"]))
-        if least > bounds["max"]:
-            raise KeyProblem((*path, "min"), f"is more than max, which is {bounds['max']}")
-        return {"repeat": bounds["max"], "precision": Precision(least=least, half_width=bounds["precision"])}
-
-    def schema(self) -> Schema:
-        return {"anyOf": [self.COUNT.schema(), self.RANGE.schema()]}
-
-
-class Later(Kind):
-    """Read by the loader, once the keys that it depends on are known."""
-
-    def read(self, value: object, path: KeyPath) -> object:
-        return value
-
-    def schema(self) -> Schema:
-        return {}
-
-
 def _without_none(words: Iterable[str]) -> list[str]:
     return [word for word in words if word != "none"]
 
 
 ENV = Named(Text())
 CONDITION = Named(Many(Text()))
+
+GPU_BOUNDS = Table("in gpus", {"min": GpuCount(), "prefer": GpuCount()})
+
+REPEAT_BOUNDS = Table(
+    "in repeat",
+    {"min": Count(2, MAX_ADAPTIVE_REPEATS), "max": Count(2, MAX_ADAPTIVE_REPEATS), "precision": Share()},
+    required=("max", "precision"),
+)
 
 STEP = Table(
     "in an entry of steps",
@@ -232,7 +115,7 @@ STEP = Table(
 RESOURCES = Table(
     "under resources",
     {
-        "gpus": Gpus(),
+        "gpus": Gpus(GPU_BOUNDS),
         "vram": Size(),
         "total_vram": Size(),
         "gpu_model": Word(),
@@ -300,7 +183,7 @@ JOB = Table(
         "queue_timeout": Duration(),
         "stall_timeout": Duration(),
         "cooldown": Duration(zero=True),
-        "repeat": Repeat(),
+        "repeat": Repeat(REPEAT_BOUNDS),
         "on_disturbed": Choice("warn", "repeat"),
         "priority": Count(-1_000_000, 1_000_000),
         "max_attempts": Count(1, MAX_ATTEMPTS),

@@ -8,17 +8,18 @@ from typing import Any
 import msgspec
 
 from benchfleet.jobfile.formats import read_document
-from benchfleet.jobfile.keys import JOB, RESOURCES, valid_name
+from benchfleet.jobfile.job_kinds import valid_name
+from benchfleet.jobfile.keys import JOB, RESOURCES
 from benchfleet.jobfile.kinds import Many, Named, Text, as_number
+from benchfleet.jobfile.matrix import expand_here, read_matrix
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, path_text, shown, suggestion
-from benchfleet.jobfile.sweep import expand_here, read_matrix
 from benchfleet.jobfile.validate import validate_spec
 from benchfleet.jobfile.validate_matrix import check_near_misses
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import MAX_STEPS, Check, JobSpec, MetricPattern, Resources, RuleSpec, Step
 
 JobSource = str | Path | Mapping[str, object] | Sequence[str]
-NodeGlob = Callable[[str, str | None], list[str]]
+NodeGlob = Callable[[str, str], list[str]]
 
 _FLAGS = "name gpus vram timeout queue_timeout max_attempts priority repeat env set on exclusive on_drained"
 

@@ -8,7 +8,7 @@ import msgspec
 
 from benchfleet.jobfile.keys import JOB
 from benchfleet.jobfile.kinds import Schema
-from benchfleet.jobfile.sweep import matrix_schema
+from benchfleet.jobfile.matrix import matrix_schema
 from benchfleet_proto.record import JobRecord
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 
 import msgspec
 
-from benchfleet.jobfile.keys import MAX_GPUS, REFERENCE
+from benchfleet.jobfile.job_kinds import MAX_GPUS, REFERENCE
 from benchfleet.jobfile.kinds import as_number
 from benchfleet.jobfile.problems import KeyPath, KeyProblem, shown, suggestion
 from benchfleet_proto.matrix import cells
