@@ -1,4 +1,4 @@
-"""Long lists in short sentences."""
+"""Counts and long lists in short sentences."""
 
 from collections.abc import Sequence
 
@@ -6,3 +6,8 @@ from collections.abc import Sequence
 def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """Such as `a, b and 3 more`."""
     return separator.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 job` and `2 jobs`."""
+    return f"{count} {noun}{'s' * (count != 1)}"

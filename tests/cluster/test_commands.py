@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import nats
 import pytest
@@ -46,6 +47,21 @@ def test_retry_makes_a_new_job_for_each_failure(fleet):
     (new,) = json_lines(fleet.cli("retry", "--json", "again"))
     assert (new["retry_of"], new["params"]) == (failed.id, {"program": "no-such-program"})
     assert fleet.client.wait(new["id"])[0].state == "failed"
+
+
+def test_retry_takes_ids_with_commas_as_with_spaces(fleet):
+    ids = [record.id for record in fleet.client.run(["true"], repeat=2)]
+    new = json_lines(fleet.cli("retry", "--json", ",".join(map(str, ids))))
+    assert [record["retry_of"] for record in new] == ids
+    fleet.client.wait(record["id"] for record in new)
+
+
+def test_progress_counts_only_the_repeats_that_precision_makes(fleet, tmp_path):
+    (tmp_path / "steady.toml").write_text(
+        'command = "echo ::metric speed 100 t/s"\nrepeat = { min = 2, max = 9, precision = "1%" }'
+    )
+    for command in (["run", tmp_path / "steady.toml"], ["wait", "steady"]):
+        assert re.findall(rb"^\[(.*?)\]", fleet.cli(*command).stderr, re.MULTILINE) == [b"1/2", b"2/2"]
 
 
 def test_json_prints_one_record_a_job_and_nothing_else(fleet):

@@ -14,6 +14,10 @@ MAX_HEADLINE_METRICS = 4
 MAX_QUOTED_CHARACTERS = 160
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def place_text(nodes: Sequence[NodeShare]) -> str:
     def share_text(share: NodeShare) -> str:
         kind = ("simulated " if share.simulated else "") + ("GPU" if len(share.gpus) == 1 else "GPUs")
@@ -29,8 +33,10 @@ def short_param(value: Param) -> str:
 
 
 def params_text(params: Params) -> str:
-    # A table's fields follow from its name.
-    own = (key for key in params if not any(key.startswith(f"{other}_") for other in params))
+    # A table's fields follow from its name. A number or a path is no such name: `n_threads` is not a field of `n`.
+    names = (key for key, value in params.items() if isinstance(value, str) and "/" not in value)
+    prefixes = tuple(f"{key}_" for key in names)
+    own = (key for key in params if not key.startswith(prefixes))
     return " ".join(f"{key}={short_param(params[key])}" for key in own)
 
 
@@ -62,11 +68,15 @@ def own_metrics(metrics: Iterable[Metric]) -> list[Metric]:
     return [metric for metric in metrics if metric.tool != "benchfleet"]
 
 
+def failure_of(record: JobRecord) -> Diagnosis | None:
+    """None unless the job failed, and its last attempt was diagnosed."""
+    return record.attempts[-1].diagnosis if record.state == "failed" and record.attempts else None
+
+
 def headline(record: JobRecord) -> str:
     """The first few metrics, or why there are none."""
-    last = record.attempts[-1] if record.attempts else None
-    if record.state == "failed" and last and last.diagnosis:
-        return diagnosis_text(last.diagnosis)
+    if diagnosis := failure_of(record):
+        return diagnosis_text(diagnosis)
     if record.state != "succeeded":
         return record.reason.text if record.reason else ""
     metrics = own_metrics(record.metrics)
@@ -75,9 +85,7 @@ def headline(record: JobRecord) -> str:
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
-    evidence = diagnosis.evidence or ""
-    if len(evidence) > MAX_QUOTED_CHARACTERS:
-        evidence = evidence[: MAX_QUOTED_CHARACTERS - 3] + "..."
+    evidence = shortened(diagnosis.evidence or "", MAX_QUOTED_CHARACTERS)
     return f'{diagnosis.category} ("{evidence}")' if evidence else diagnosis.category
 
 
@@ -99,11 +107,7 @@ def diagnosis_lines(diagnosis: Diagnosis, gang: bool, steps: bool) -> list[str]:
     where = [f"rank {diagnosis.rank}"] if gang and diagnosis.rank is not None else []
     where += [f"step {diagnosis.step}"] if steps and diagnosis.step else []
     where += [f"line {diagnosis.line}"] if diagnosis.line else []
-    lines = [
-        f"cause:     {diagnosis.category} (rule {diagnosis.rule})"
-        if diagnosis.rule
-        else f"cause:     {diagnosis.category}"
-    ]
+    lines = [f"cause:     {diagnosis.category}" + (f" (rule {diagnosis.rule})" if diagnosis.rule else "")]
     if diagnosis.evidence:
         lines.append(f"evidence:  {', '.join(where) + ': ' if where else ''}{diagnosis.evidence}")
     if len(diagnosis.signals) > 1:

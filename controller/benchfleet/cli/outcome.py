@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchfleet import ranges
-from benchfleet.cli.job_text import headline, params_text
+from benchfleet.cli.job_text import failure_of, headline, params_text
 from benchfleet.cli.output import print_json, say
 from benchfleet_proto.record import JobRecord
 
@@ -32,11 +32,14 @@ def _report_one(record: JobRecord) -> None:
         say(f"job {record.id}  warning: {warning}")
     separator = "   " if record.state == "succeeded" else ": "
     say(f"job {record.id}  {record.state}{separator}{headline(record)}".rstrip())
-    if record.state == "failed" and record.attempts and (diagnosis := record.attempts[-1].diagnosis):
-        for line in [
-            *diagnosis.advice.splitlines(),
-            *([f"not retried: {record.reason.text}"] if record.reason else []),
-        ]:
+    _advise(record)
+    if failure_of(record) and record.reason:
+        say(f"  not retried: {record.reason.text}")
+
+
+def _advise(record: JobRecord) -> None:
+    if diagnosis := failure_of(record):
+        for line in diagnosis.advice.splitlines():
             say(f"  {line}")
 
 
@@ -61,16 +64,13 @@ def _report_failures(records: Sequence[JobRecord]) -> None:
     by_cause: dict[str, list[JobRecord]] = {}
     for record in records:
         if record.state == "failed":
-            diagnosis = record.attempts[-1].diagnosis if record.attempts else None
-            by_cause.setdefault(
-                diagnosis.category if diagnosis else record.reason.code if record.reason else "", []
-            ).append(record)
+            diagnosis = failure_of(record)
+            cause = diagnosis.category if diagnosis else record.reason.code if record.reason else ""
+            by_cause.setdefault(cause, []).append(record)
     for cause, failed in sorted(by_cause.items(), key=lambda item: -len(item[1])):
         ids = ranges.ranges_of(record.id for record in failed)
         more = ",..." if len(ids) > MAX_RANGES_SHOWN else ""
         say(f"{len(failed)} failed with {cause}: job {ranges.format_ranges(ids[:MAX_RANGES_SHOWN])}{more}")
         first = failed[0]
         say(f"  job {first.id} {params_text(first.params)}".rstrip() + f": {headline(first)}")
-        if first.attempts and (diagnosis := first.attempts[-1].diagnosis):
-            for line in diagnosis.advice.splitlines():
-                say(f"  {line}")
+        _advise(first)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from benchfleet import AsyncClient, ranges
 from benchfleet.cli.job_text import headline, params_text
 from benchfleet.cli.output import printable, say
-from benchfleet.client.selectors import Selector
-from benchfleet_proto.api import Progress, Receipt
+from benchfleet.client.selectors import Selector, resolved
+from benchfleet_proto.api import Progress
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import format_duration
 
@@ -22,27 +22,39 @@ PLAIN_LINE_SECONDS = 10.0
 
 
 class Tally:
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, ids: int) -> None:
+        self.ids = ids
+        """More than there are jobs, where `precision` has set some aside for repeats that may not be needed."""
         self.records: list[JobRecord] = []
-        self._failed = self._retried = 0
-        self._progress: Progress | None = None
+        self.progress: Progress | None = None
+        self._failed = self._retried = self._unfinished = self._records_at_update = 0
         self._baseline = time.monotonic(), 0
 
     def add(self, record: JobRecord) -> None:
         self.records.append(record)
         self._failed += record.state == "failed"
         self._retried += len(record.attempts) > 1
+        if self.progress:
+            self._unfinished -= ranges.contains(self.progress.unfinished, record.id)
 
     def update(self, progress: Progress) -> None:
         # Jobs that had ended before we looked say nothing of the pace.
-        if self._progress is None:
+        if self.progress is None:
             self._baseline = time.monotonic(), len(self.records)
-        self._progress = progress
+        # A result can overtake the answer that still calls its job unfinished.
+        recent = self.records[self._records_at_update :]
+        overtaken = sum(ranges.contains(progress.unfinished, record.id) for record in recent)
+        self.progress, self._records_at_update = progress, len(self.records)
+        self._unfinished = ranges.count(progress.unfinished) - overtaken
+
+    @property
+    def total(self) -> int:
+        """The jobs that there are so far."""
+        return min(len(self.records) + self._unfinished, self.ids) if self.progress else self.ids
 
     @property
     def text(self) -> str:
-        left, progress = self.total - len(self.records), self._progress
+        left, progress = self.total - len(self.records), self.progress
         running, retried = (min(progress.running, left), min(progress.retried, left)) if progress else (0, 0)
         text = f"{len(self.records)}/{self.total} done, {running} running"
         text += f", {self._failed} failed, {self._retried + retried} retried"
@@ -54,12 +66,11 @@ class Tally:
 
 
 class SweepView:
-    """Waits for jobs, and shows them end. It can be started again after an interruption."""
+    """Waits for jobs, and shows them end."""
 
     def __init__(self, client: AsyncClient, *selectors: Selector) -> None:
         self._client = client
         self._selectors = selectors
-        self._shown: set[int] = set()
         self._bars: list[Bar] = []
 
     @contextlib.contextmanager
@@ -76,7 +87,7 @@ class SweepView:
     async def wait(self) -> list[JobRecord]:
         wanted = await self._client.resolve(*self._selectors)
         tally = Tally(ranges.count(wanted))
-        if tally.total == 1:
+        if tally.ids == 1:
             return await self._client.wait(wanted[0][0])
         with _bar(tally, self._bars) if sys.stderr.isatty() else _lines(tally) as show:
 
@@ -84,11 +95,9 @@ class SweepView:
                 tally.update(progress)
                 show(None)
 
-            ids = Receipt(submission=0, count=0, reused=wanted)
-            async for record in self._client.as_finished(ids, on_progress=update):
+            async for record in self._client.as_finished(resolved(wanted), on_progress=update):
                 tally.add(record)
-                show(None if record.id in self._shown else record)
-                self._shown.add(record.id)
+                show(record)
         return sorted(tally.records, key=lambda record: record.id)
 
 
@@ -98,15 +107,19 @@ def _job_line(record: JobRecord) -> str:
 
 @contextlib.contextmanager
 def _lines(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
-    last = time.monotonic()
+    last, printed = time.monotonic(), 0
 
-    def show(record: JobRecord | None) -> None:
-        nonlocal last
-        if record and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
-            say(f"[{len(tally.records)}/{tally.total}] {_job_line(record)}")
-        elif tally.total > MAX_JOBS_FOR_A_LINE_EACH and time.monotonic() - last >= PLAIN_LINE_SECONDS:
-            last = time.monotonic()
-            say(tally.text)
+    def show(_: JobRecord | None) -> None:
+        nonlocal last, printed
+        if tally.ids > MAX_JOBS_FOR_A_LINE_EACH:
+            if time.monotonic() - last >= PLAIN_LINE_SECONDS:
+                last = time.monotonic()
+                say(tally.text)
+        # The jobs that had ended before we looked come first, when the total is not known yet.
+        elif tally.progress:
+            for record in tally.records[printed:]:
+                printed += 1
+                say(f"[{printed}/{tally.total}] {_job_line(record)}")
 
     yield show
 
@@ -124,8 +137,8 @@ def _bar(tally: Tally, bars: "list[Bar]") -> Iterator[Callable[[JobRecord | None
         task = bar.add_task(tally.text, total=tally.total)
 
         def show(record: JobRecord | None) -> None:
-            bar.update(task, completed=len(tally.records), description=tally.text)
-            if record and record.state == "failed" and bar.live.is_started and tally.total <= MAX_JOBS_FOR_A_LINE_EACH:
+            bar.update(task, completed=len(tally.records), total=tally.total, description=tally.text)
+            if record and record.state == "failed" and bar.live.is_started and tally.ids <= MAX_JOBS_FOR_A_LINE_EACH:
                 bar.console.print(printable(_job_line(record)), markup=False, highlight=False, emoji=False)
 
         bars.append(bar)

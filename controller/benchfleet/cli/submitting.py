@@ -8,6 +8,7 @@ from benchfleet.cli.cluster import add_cluster_arguments
 from benchfleet.cli.job_flags import add_job_arguments, job_from_arguments
 from benchfleet.cli.job_text import command_text, params_text
 from benchfleet.cli.output import format_table, print_json, say
+from benchfleet.wording import counted
 from benchfleet_proto.api import Receipt
 from benchfleet_proto.errors import InputError
 
@@ -52,7 +53,7 @@ def queued_text(receipt: Receipt) -> str:
     if reused := ranges.count(receipt.reused):
         new = ranges.format_ranges([(receipt.submission, receipt.submission + receipt.count - 1)])
         queued = f"job{'s' * (receipt.count > 1)} {new}  queued" if receipt.count else "nothing new to run, recorded"
-        return f"{queued} as @{receipt.submission}, with {reused} earlier job{'s' * (reused > 1)} reused"
+        return f"{queued} as @{receipt.submission}, with {counted(reused, 'earlier job')} reused"
     if receipt.count == 1:
         return f"job {receipt.submission}  queued"
     return f"jobs {receipt.ids[0]}-{receipt.ids[-1]}  queued as @{receipt.submission}"
@@ -76,5 +77,5 @@ async def dry_run(client: "AsyncClient", args: argparse.Namespace) -> int:
             for r in records
         ]
         print(format_table(["NAME", "PARAMETERS", "REPEAT", "COMMAND"], rows, fold=True), flush=True)
-    say(f"{len(records)} job{'s' * (len(records) != 1)} would be queued")
+    say(f"{counted(len(records), 'job')} would be queued")
     return 0

@@ -6,6 +6,7 @@ from benchfleet.cli.output import format_table, printable
 from benchfleet.placement import Group, shape_of
 from benchfleet.placement.groups import spans
 from benchfleet.placement.layout import Layout, Pair, layout_of
+from benchfleet.wording import counted
 from benchfleet_proto.api import GpuView, NodeView
 from benchfleet_proto.topology import UNKNOWN_LINK, Topology, link_rank
 from benchfleet_proto.units import format_size
@@ -49,7 +50,7 @@ def _paint(text: str, code: str, colour: bool) -> str:
 def _title(node: NodeView, colour: bool) -> str:
     count, free = len(node.gpus), sum(gpu.state == "free" for gpu in node.gpus)
     simulated = "simulated " if node.simulated or (count and all(gpu.simulated for gpu in node.gpus)) else ""
-    gpus = f"{count} {simulated}GPU{'s' * (count > 1)}, {free} free" if count else "no GPUs"
+    gpus = f"{counted(count, simulated + 'GPU')}, {free} free" if count else "no GPUs"
     state = f"{node.state} ({printable(node.reason)})" if node.reason else node.state
     return f"{_paint(printable(node.name), _BOLD, colour)}  {state}  {gpus}"
 

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchfleet_proto.api import Receipt
+from benchfleet_proto.api import IdRange, Receipt
 from benchfleet_proto.record import JobRecord
 
 Selector = int | str | Receipt | JobRecord | Iterable[int | str | Receipt | JobRecord]
 """An id, `"17-40"`, `"@17"`, a name, what `submit` or `show` returned, or several of those."""
+
+
+def resolved(ids: list[IdRange]) -> Receipt:
+    """Ids as a selector. A receipt alone is taken as it is, so the ranges need not fit in a request as words."""
+    return Receipt(submission=0, count=0, reused=ids)
 
 
 def selector_words(selectors: Iterable[Selector]) -> Iterator[str]:

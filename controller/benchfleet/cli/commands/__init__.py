@@ -1,1 +1,1 @@
-"""One module a command, each with `add_arguments(parser)` and `main(args)`."""
+"""One module a command, each with `EXAMPLES`, `add_arguments(parser)` and `main(args)`."""

@@ -1,3 +1,5 @@
+"""`benchfleet classify`."""
+
 import argparse
 from pathlib import Path
 

@@ -4,6 +4,7 @@ import argparse
 
 from benchfleet.cli.output import print_json
 from benchfleet.deploy.local import LocalCluster
+from benchfleet.wording import counted
 
 EXAMPLES = ["benchfleet down"]
 
@@ -23,6 +24,6 @@ def main(args: argparse.Namespace) -> int:
     else:
         print("the local cluster is down; its jobs and results are kept")
         if running != 0:
-            jobs = "any running job" if running is None else f"{running} running job{'s' if running > 1 else ''}"
+            jobs = "any running job" if running is None else counted(running, "running job")
             print(f"{jobs} had to be stopped; each counts as lost, and runs again after `benchfleet up`")
     return 0

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from benchfleet import ranges
 from benchfleet.cli.cluster import add_cluster_arguments, with_client
 from benchfleet.cli.output import print_json, say
-from benchfleet_proto.api import Receipt
+from benchfleet.client.selectors import resolved
+from benchfleet.wording import counted
 from benchfleet_proto.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,12 +41,12 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         say(f"does not match: {path}")
     for problem in summary.unreadable:
         say(f"benchfleet: {problem}")
-    text = f"imported {summary.added} log{'s' * (summary.added != 1)} as {args.name}"
+    text = f"imported {counted(summary.added, 'log')} as {args.name}"
     text += f"; {summary.known} imported before" if summary.known else ""
     text += f"; {len(summary.unmatched)} did not match" if summary.unmatched else ""
     text += f"; {ranges.count(summary.jobs)} in all"
     if args.json:
-        async for record in client.iter_jobs(Receipt(submission=0, count=0, reused=summary.jobs)):
+        async for record in client.iter_jobs(resolved(summary.jobs)):
             print_json(record)
         say(text)
     else:

@@ -1,12 +1,12 @@
 """`benchfleet jobs`."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_client
-from benchfleet.cli.job_text import attempt_seconds, headline, params_text, place_text
+from benchfleet.cli.job_text import attempt_seconds, headline, params_text, place_text, shortened
 from benchfleet.cli.output import format_table, print_json, say
-from benchfleet_proto.record import JobRecord
+from benchfleet_proto.record import JobRecord, JobState
 from benchfleet_proto.units import format_duration
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ MAX_RESULT_CHARACTERS = 80
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selectors(parser, optional=True)
     parser.add_argument("--all", action="store_true", help=f"every job, not just the latest {RECENT_JOBS}")
-    states = ["queued", "running", "succeeded", "failed", "cancelled"]
+    states = get_args(JobState)
     parser.add_argument("--state", action="append", type=str.lower, choices=states, help="only jobs in this state")
     add_cluster_arguments(parser)
 
@@ -50,7 +50,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
 
 
 def _row(record: JobRecord) -> list[object]:
-    last, result = record.attempts[-1] if record.attempts else None, headline(record)
+    last = record.attempts[-1] if record.attempts else None
     return [
         record.id,
         record.name,
@@ -60,5 +60,5 @@ def _row(record: JobRecord) -> list[object]:
         last and place_text(last.nodes),
         last and format_duration(attempt_seconds(last)),
         len(record.attempts) if len(record.attempts) > 1 else None,
-        result if len(result) <= MAX_RESULT_CHARACTERS else result[: MAX_RESULT_CHARACTERS - 3] + "...",
+        shortened(headline(record), MAX_RESULT_CHARACTERS),
     ]

@@ -5,6 +5,7 @@ import sys
 
 import msgspec
 
+from benchfleet.cli.job_text import number_text
 from benchfleet.cli.output import format_table, print_json, say
 from benchfleet.logfiles import read_log
 from benchfleet.metrics import MetricReader, Reading
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
                 rows.append([file if len(args.files) > 1 else "", *_cells(metric)])
     if rows:
         table = format_table(["FILE", "TOOL", "METRIC", "VALUE", "UNIT", "BETTER", "LABELS"], rows, fold=True)
-        print(table.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+        print(table, flush=True)
     for note in notes:
         say(note)
     return status
@@ -75,12 +76,8 @@ def _notes(reading: Reading) -> list[str]:
 
 
 def _cells(metric: Metric) -> list[str | None]:
-    value = "NaN" if metric.value is None else _figure(metric.value)
+    value = number_text(metric.value)
     if metric.stdev is not None:
-        value += f" ± {_figure(metric.stdev)}"
+        value += f" ± {number_text(metric.stdev)}"
     labels = " ".join(f'{key}="{text}"' if " " in text else f"{key}={text}" for key, text in metric.labels.items())
     return [metric.tool, metric.name, value, metric.unit, metric.better, labels]
-
-
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.6g}"

@@ -2,12 +2,14 @@
 
 import argparse
 import re
+from typing import get_args
 
 from benchfleet.cli.output import print_json, printable, say
 from benchfleet.placement import GpuNeed, describe, shape_of
 from benchfleet.placement.groups import spans
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.shapes import load_shape
+from benchfleet_proto.spec import LinkLimit
 from benchfleet_proto.topology import UNKNOWN_LINK
 from benchfleet_proto.units import MIB, parse_size
 
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--link",
         type=str.lower,
-        choices=["nvlink", "switch", "socket", "any"],
+        choices=get_args(LinkLimit),
         default="any",
         help="the worst link allowed (nvlink also means XGMI)",
     )

@@ -26,7 +26,8 @@ def main(args: argparse.Namespace) -> int:
 
 async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
     records = await client.jobs(args.selectors)
-    by_id = {record.id for record in records if str(record.id) in args.selectors or len(records) == 1}
+    words = set(" ".join(args.selectors).replace(",", " ").split())
+    by_id = {record.id for record in records if str(record.id) in words or len(records) == 1}
     if unfinished := [record for record in records if record.id in by_id and record.state not in FINAL_STATES]:
         raise InputError(f"job {unfinished[0].id} has not ended; wait for it, or cancel it first")
     states = FINAL_STATES if args.all else ("failed", "cancelled")

@@ -1,3 +1,5 @@
+"""`benchfleet triage`."""
+
 import argparse
 from collections import Counter
 from pathlib import Path
