@@ -12,7 +12,7 @@ import pytest
 
 import benchfleet
 from benchfleet.cli.main import main
-from benchfleet.deploy import config_text, detach, nats_binary
+from benchfleet.deploy import detach, disk, nats_binary
 from benchfleet.deploy.daemon import Daemon
 from benchfleet.deploy.local import LocalCluster, default_home
 from benchfleet.deploy.private_files import locked
@@ -42,7 +42,7 @@ def kill(cluster, name):
 
 
 def client_of(cluster):
-    return benchfleet.Client(*map(str, cluster.endpoint()))
+    return benchfleet.Client(*map(str, cluster.url_and_creds()))
 
 
 def test_the_home_folder(monkeypatch):
@@ -62,7 +62,7 @@ def test_two_at_once_start_one_private_cluster(cluster, monkeypatch):
     starters = [subprocess.Popen(command, stdout=subprocess.PIPE, umask=0o022) for _ in range(2)]
     first, second = (json.loads(starter.communicate()[0]) for starter in starters)
     assert sorted([first["started"], second["started"]]) == [False, True]
-    assert first["server"] == second["server"] == cluster.endpoint()[0]
+    assert first["server"] == second["server"] == cluster.url_and_creds()[0]
     assert len(running(cluster)) == 3
 
     secrets = list((cluster.home / "credentials").iterdir())
@@ -85,7 +85,7 @@ def test_two_at_once_start_one_private_cluster(cluster, monkeypatch):
 def test_down_ends_a_running_job_which_runs_again_after_up(cluster, tmp_path, capsys):
     ledger = tmp_path / "ledger"
     assert cluster.up()
-    endpoint, parts = cluster.endpoint(), running(cluster)
+    access, parts = cluster.url_and_creds(), running(cluster)
     with client_of(cluster) as client:
         client.submit(["true"])
         (finished,) = client.wait("1")
@@ -95,10 +95,10 @@ def test_down_ends_a_running_job_which_runs_again_after_up(cluster, tmp_path, ca
     assert main(["down"]) == 0
     assert "1 running job had to be stopped" in capsys.readouterr().out
     assert [pid for pid in (job, *parts.values()) if detach.identity(pid)] == []
-    assert cluster.endpoint() is None
+    assert cluster.url_and_creds() is None
 
     assert cluster.up()
-    assert cluster.endpoint() == endpoint
+    assert cluster.url_and_creds() == access
     with client_of(cluster) as client:
         assert client.wait("1") == [finished]
         (record,) = client.wait("2")
@@ -110,7 +110,7 @@ def test_logs_are_still_there_after_the_disk_has_filled_up(cluster, monkeypatch,
     assert main(["run", "--", "echo", "kept"]) == 0
     cluster.down()
     limit = cluster.plan().store_size
-    monkeypatch.setattr(config_text, "room_for_store", lambda store: 2**20)
+    monkeypatch.setattr(disk, "room_for_store", lambda store: 2**20)
     cluster.up()
     assert f"max_file_store: {limit}\n" in (cluster.home / "nats/nats.conf").read_text()
     capfd.readouterr()
@@ -135,7 +135,7 @@ def test_only_what_is_missing_is_started_and_a_taken_port_is_given_up(cluster):
     cluster.up()
     before, port = running(cluster), cluster.plan().port
     kill(cluster, "nats-server")
-    assert cluster.endpoint() is None
+    assert cluster.url_and_creds() is None
     assert cluster.up()
     assert [name for name, pid in running(cluster).items() if pid != before[name]] == ["nats-server"]
     assert not cluster.up()
@@ -216,3 +216,11 @@ def test_down_and_doctor_create_nothing(cluster, capsys):
     main(["doctor"])
     assert capsys.readouterr().out.count("the local cluster is not running") == 2
     assert not cluster.home.exists()
+
+
+def test_up_says_when_credentials_send_other_commands_elsewhere(cluster, tmp_path, monkeypatch, capsys):
+    (tmp_path / "fleet.toml").write_text('server = "nats://127.0.0.1:1"')
+    for creds, elsewhere in [(cluster.credentials("operator"), False), (tmp_path / "fleet.toml", True)]:
+        monkeypatch.setenv("BENCHFLEET_CREDS", str(creds))
+        assert main(["up"]) == 0
+        assert ("another cluster" in capsys.readouterr().err) == elsewhere

@@ -13,22 +13,27 @@ from benchfleet_proto.errors import UnreachableError
 class ClusterAddress:
     servers: str
     credentials: Credentials | None
+    creds_file: Path | None
     local: bool
 
 
 def named_cluster(server: str | None, creds: str | Path | None) -> ClusterAddress | None:
     """The cluster that the arguments, the environment or the credentials name. None means the local one."""
     creds = creds or os.environ.get("BENCHFLEET_CREDS", "").strip()
+    file = Path(os.path.abspath(os.path.expanduser(creds))) if creds else None
     credentials = read_credentials(creds) if creds else None
     servers = server or os.environ.get("BENCHFLEET_SERVER", "").strip() or (credentials and credentials.server)
-    return ClusterAddress(servers, credentials, local=False) if servers else None
+    return ClusterAddress(servers, credentials, file, local=False) if servers else None
+
+
+def running_local_cluster() -> ClusterAddress | None:
+    if (access := LocalCluster().url_and_creds()) is None:
+        return None
+    url, file = access
+    return ClusterAddress(url, read_credentials(file), file, local=True)
 
 
 def find_cluster(server: str | None, creds: str | Path | None) -> ClusterAddress:
-    if named := named_cluster(server, creds):
-        return named
-    if (running := LocalCluster().endpoint()) is None:
-        raise UnreachableError(
-            "the local cluster is not running; start it with `benchfleet up`, or name one with --server"
-        )
-    return ClusterAddress(running[0], read_credentials(running[1]), local=True)
+    if found := named_cluster(server, creds) or running_local_cluster():
+        return found
+    raise UnreachableError("the local cluster is not running; start it with `benchfleet up`, or name one with --server")

@@ -1,7 +1,6 @@
 """The text of nats-server's configuration and of credentials files."""
 
 import json
-import shutil
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import msgspec
 
 from benchfleet.deploy.nats_binary import SYNC_VERSION, Version
-from benchfleet.deploy.private_files import nearest_existing
 from benchfleet.deploy.roles import User, permissions
 from benchfleet_proto.credentials import Credentials
 
@@ -21,11 +19,6 @@ def quoted(value: str | Path | list[str]) -> str:
 
 def block(name: str, *lines: str) -> str:
     return f"{name} {{\n" + textwrap.indent("\n".join(lines), "  ") + "\n}"
-
-
-def room_for_store(store: Path) -> int:
-    """The share of the free space that nats-server would take by itself."""
-    return shutil.disk_usage(nearest_existing(store)).free * 3 // 4
 
 
 def jetstream_block(store: Path, size: int, version: Version) -> str:

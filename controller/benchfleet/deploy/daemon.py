@@ -14,11 +14,12 @@ from pathlib import Path
 from benchfleet.deploy import detach
 from benchfleet.deploy.private_files import write_private
 from benchfleet_proto.errors import UnreachableError
+from benchfleet_proto.units import MIB
 
 STOP_SECONDS = 10.0
 POLL_SECONDS = 0.01
-MAX_LOG_BYTES = 32 * 2**20
-KEPT_LOG_BYTES = 2**20
+MAX_LOG_BYTES = 32 * MIB
+KEPT_LOG_BYTES = MIB
 _LAST_WORDS = re.compile(r"^(benchfleet(-agent)?: |.*\[FTL\] )")
 
 KEPT_VARIABLES = (

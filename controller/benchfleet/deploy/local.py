@@ -36,7 +36,7 @@ class LocalCluster:
         """The file of `operator`, `subscriber` or `controller`."""
         return self.home / "credentials" / f"{user}.toml"
 
-    def endpoint(self) -> tuple[str, Path] | None:
+    def url_and_creds(self) -> tuple[str, Path] | None:
         """The server's URL and the operator's credentials, if its nats-server runs."""
         with self._explaining_file_errors():
             plan = read_plan(self._plan_file) if self._broker.pid() else None
@@ -96,11 +96,11 @@ class LocalCluster:
         """None if the controller cannot say."""
         from benchfleet.deploy.local_wait import count_running_jobs
 
-        endpoint = self.endpoint()
-        return count_running_jobs(*endpoint) if endpoint and self._controller.pid() else None
+        access = self.url_and_creds()
+        return count_running_jobs(*access) if access and self._controller.pid() else None
 
     def _start(self, plan: Plan) -> None:
-        from benchfleet.deploy.config_text import room_for_store
+        from benchfleet.deploy.disk import room_for_store
         from benchfleet.deploy.local_broker import choose_port, start_broker
         from benchfleet.deploy.local_wait import wait_until_heard
 

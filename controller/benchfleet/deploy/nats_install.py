@@ -16,11 +16,12 @@ from pathlib import Path
 
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, NatsServer, dotted, installed_path, version_of
 from benchfleet_proto.errors import BenchfleetError, InputError
+from benchfleet_proto.units import MIB, format_size
 
 RELEASES_URL = "https://github.com/nats-io/nats-server/releases/download"
 RELEASE_VERSION = "2.14.5"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64le", "s390x": "s390x"}
-MAX_BYTES = 200 * 2**20
+MAX_BYTES = 200 * MIB
 SILENCE_SECONDS = 30
 APT_SECONDS = 300
 
@@ -111,7 +112,7 @@ def _fetch(url: str) -> bytes:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
         raise BenchfleetError(f"cannot fetch {url} ({cause}); check --version, the network, or use --mirror") from error
     if len(content) > MAX_BYTES:
-        raise BenchfleetError(f"{url} is larger than {MAX_BYTES >> 20} MiB, so it is no release of nats-server")
+        raise BenchfleetError(f"{url} is larger than {format_size(MAX_BYTES)}, so it is no release of nats-server")
     return content
 
 

@@ -9,6 +9,8 @@ from benchfleet_proto import subjects
 from benchfleet_proto.credentials import Credentials
 
 Role = Literal["controller", "agent", "operator", "subscriber"]
+STAFF_ROLES: tuple[Role, ...] = ("controller", "operator", "subscriber")
+"""Each has one user. Agents have one for each node."""
 
 _PUBLIC = [f"{subjects.RESULTS}.>", f"{subjects.EVENTS}.>"]
 
@@ -31,8 +33,7 @@ def new_user(role: Role, node: str | None = None) -> User:
 
 
 def staff() -> list[User]:
-    """A new user for each role but the agents'."""
-    return [new_user("controller"), new_user("operator"), new_user("subscriber")]
+    return [new_user(role) for role in STAFF_ROLES]
 
 
 def permissions(user: User) -> dict[str, list[str]]:

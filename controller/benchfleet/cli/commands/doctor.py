@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchfleet.cli.cluster import add_cluster_arguments
 from benchfleet.cli.output import print_json, printable
-from benchfleet.client.cluster_address import named_cluster
+from benchfleet.client.cluster_address import named_cluster, running_local_cluster
 from benchfleet.deploy.doctor import host
 from benchfleet.deploy.doctor.cluster import ClusterCheck
 from benchfleet.deploy.doctor.finding import Finding
-from benchfleet.deploy.local import LocalCluster
+from benchfleet.deploy.local import default_home
 from benchfleet_proto.errors import InputError, UnreachableError
 
 EXAMPLES = [
@@ -45,34 +45,19 @@ def main(args: argparse.Namespace) -> int:
             if finding.fix:
                 print(f"{'':<19}fix: {printable(finding.fix)}", flush=True)
 
-    async def examine(cluster: ClusterCheck) -> None:
-        async for finding in cluster.run():
+    async def examine(check: ClusterCheck) -> None:
+        async for finding in check.run():
             show([finding])
 
-    cluster = _named_cluster(args)
-    if cluster is None:
-        local = LocalCluster()
-        show([host.check_binary(local.home), host.check_disk(local.home)])
-        if endpoint := local.endpoint():
-            cluster = ClusterCheck(*endpoint, args.nats_config or local.home / "nats" / "nats.conf", local=True)
-        else:
+    if not (cluster := named_cluster(args.server, args.creds)):
+        home = default_home()
+        show([host.check_binary(home), host.check_disk(home)])
+        if not (cluster := running_local_cluster()):
             show([Finding("server", "ok", "the local cluster is not running; `run` and `submit` start it")])
     show(host.check_drivers())
     if cluster:
-        asyncio.run(examine(cluster))
-        if not cluster.reached:
+        check = ClusterCheck(cluster, args.nats_config)
+        asyncio.run(examine(check))
+        if not check.reached:
             return UnreachableError.exit_status
     return int("fail" in statuses)
-
-
-def _named_cluster(args: argparse.Namespace) -> ClusterCheck | None:
-    named = args.creds or os.environ.get("BENCHFLEET_CREDS", "").strip()
-    creds = Path(os.path.abspath(os.path.expanduser(named))) if named else None
-    if not (endpoint := named_cluster(args.server, creds)):
-        return None
-    config = args.nats_config
-    # Credentials that still lie in the folder of `init` have their server's configuration beside them.
-    if not config and creds and endpoint.credentials and endpoint.servers == endpoint.credentials.server:
-        beside = [creds.parent.parent / "nats" / name for name in ("nats.conf", "server1.conf")]
-        config = next(filter(os.path.isfile, beside), None)
-    return ClusterCheck(endpoint.servers, creds, config, local=False)

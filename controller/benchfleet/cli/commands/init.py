@@ -8,12 +8,13 @@ from pathlib import Path
 
 from benchfleet.cli.output import print_json, printable, say
 from benchfleet.deploy import nats_binary
-from benchfleet.deploy.config_text import room_for_store
+from benchfleet.deploy.disk import room_for_store
 from benchfleet.deploy.fleet import Fleet
 from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet.deploy.local import default_home
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, NatsServer, dotted
 from benchfleet.deploy.network import parse_address
+from benchfleet.deploy.roles import STAFF_ROLES
 from benchfleet_proto.errors import InputError, UnreachableError
 from benchfleet_proto.units import MIB, format_size, parse_size
 
@@ -25,7 +26,6 @@ EXAMPLES = [
 ]
 
 _MIN_STORE_BYTES = 64 * MIB
-_ROLES = ("controller", "operator", "subscriber")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--revoke", "NAME", "withdraw this node's credentials; with --node too, replace them"),
     ]:
         parser.add_argument(flag, action="extend", type=_listed, default=[], metavar=metavar, help=text)
-    parser.add_argument("--rotate", action="append", default=[], choices=_ROLES, help="give a role a new password")
+    parser.add_argument("--rotate", action="append", default=[], choices=STAFF_ROLES, help="give a role a new password")
     parser.add_argument("--renew", action="store_true", help="give the servers a new certificate")
     parser.add_argument("--store-dir", type=Path, metavar="DIR", help="where a new fleet's servers keep their data")
     parser.add_argument(
@@ -62,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
             {
                 "server": fleet.url,
                 "nats_configs": list(map(str, folder.configs(fleet))),
-                "creds": {role: str(folder.credentials(role)) for role in _ROLES},
+                "creds": {role: str(folder.credentials(role)) for role in STAFF_ROLES},
                 "nodes": {node: str(folder.node_credentials(node)) for node in fleet.nodes},
             }
         )

@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         print_json({"path": str(server.path), "version": dotted(server.version)})
     else:
         print(printable(f"installed nats-server {dotted(server.version)} as {server.path}"))
-    if cluster.endpoint():
+    if cluster.url_and_creds():
         say("the local cluster uses it after `benchfleet down` and `benchfleet up`")
     return 0
 

@@ -1,10 +1,12 @@
 """`benchfleet up`."""
 
 import argparse
-import os
+import contextlib
 
 from benchfleet.cli.output import print_json, printable, say
+from benchfleet.client.cluster_address import named_cluster
 from benchfleet.deploy.local import LocalCluster
+from benchfleet_proto.errors import InputError
 
 EXAMPLES = [
     "benchfleet up",
@@ -43,6 +45,8 @@ def main(args: argparse.Namespace) -> int:
         print(printable(f"its logs and credentials are in {cluster.home}; `benchfleet down` stops it"))
     if plan.simulate and not args.simulate:
         say("the GPUs are simulated, as last time; `benchfleet up --reset` uses the real ones")
-    if os.environ.get("BENCHFLEET_SERVER"):
-        say("BENCHFLEET_SERVER is set, so other commands go to that cluster, not to this one")
+    # Credentials that cannot be read are the next command's problem: this one has done its work.
+    with contextlib.suppress(InputError):
+        if (named := named_cluster(None, None)) and named.servers != plan.url:
+            say("BENCHFLEET_SERVER or BENCHFLEET_CREDS names another cluster, so other commands go there")
     return 0

@@ -1,16 +1,18 @@
 """Checks of a running cluster, from the outside in. Each layer is tried only if the one before it works."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import benchfleet
+from benchfleet.client.cluster_address import ClusterAddress
 from benchfleet.deploy.doctor.broker import check_credentials_file, check_sync, greet
-from benchfleet.deploy.doctor.finding import Finding
+from benchfleet.deploy.doctor.finding import Finding, error_finding
 from benchfleet.deploy.doctor.nodes import check_fleet
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection, server_urls
-from benchfleet_proto.credentials import Credentials, read_credentials
+from benchfleet_proto.credentials import Credentials
 from benchfleet_proto.errors import UnreachableError
 
 ANSWER_SECONDS = 6
@@ -18,11 +20,12 @@ STREAM_SECONDS = 2
 
 
 class ClusterCheck:
-    def __init__(self, servers: str, creds: Path | None, nats_config: Path | None, *, local: bool) -> None:
+    def __init__(self, cluster: ClusterAddress, nats_config: Path | None) -> None:
         self.reached = False
         """Every layer that these credentials can see has answered."""
-        self._servers, self._creds, self._nats_config, self._local = servers, creds, nats_config, local
-        self._credentials = read_credentials(creds) if creds else Credentials()
+        self._servers, self._creds, self._local = cluster.servers, cluster.creds_file, cluster.local
+        self._credentials = cluster.credentials or Credentials()
+        self._nats_config = nats_config or _config_beside_credentials(cluster)
 
     async def run(self) -> AsyncIterator[Finding]:
         if self._creds:
@@ -41,7 +44,7 @@ class ClusterCheck:
         try:
             await connection.open()
         except UnreachableError as error:
-            yield _failure("login", error)
+            yield error_finding("login", error)
             return
         try:
             yield Finding(
@@ -59,9 +62,8 @@ class ClusterCheck:
             yield finding
 
     async def _ask_controller(self) -> list[Finding]:
-        creds = str(self._creds) if self._creds else None
         try:
-            async with asyncio.timeout(ANSWER_SECONDS), benchfleet.AsyncClient(self._servers, creds) as client:
+            async with asyncio.timeout(ANSWER_SECONDS), benchfleet.AsyncClient(self._servers, self._creds) as client:
                 status, nodes = await client.status(), await client.nodes()
         except (TimeoutError, UnreachableError) as error:
             start = "run `benchfleet up`" if self._local else "start `benchfleet controller`, and look in its log"
@@ -69,6 +71,14 @@ class ClusterCheck:
             return [Finding("controller", "fail", problem, start)]
         self.reached = True
         return list(check_fleet(status, nodes, local=self._local))
+
+
+def _config_beside_credentials(cluster: ClusterAddress) -> Path | None:
+    """The local cluster's folder and that of `init` hold both."""
+    if not (cluster.creds_file and cluster.credentials and cluster.servers == cluster.credentials.server):
+        return None
+    folder = cluster.creds_file.parent.parent / "nats"
+    return next(filter(os.path.isfile, [folder / "nats.conf", folder / "server1.conf"]), None)
 
 
 async def _check_replicas(connection: Connection) -> Finding:
@@ -85,8 +95,3 @@ async def _check_replicas(connection: Connection) -> Finding:
         fix = "check that it runs, and that the other servers reach its route port"
         return Finding("replicas", "warn", f"the copy on {', '.join(behind)} is not current", fix)
     return Finding("replicas", "ok", f"results are stored on {stream.config.num_replicas} servers")
-
-
-def _failure(check: str, error: Exception) -> Finding:
-    problem, _, fix = str(error).rpartition("; ")
-    return Finding(check, "fail", problem, fix)

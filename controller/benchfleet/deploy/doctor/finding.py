@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from benchfleet_proto.units import format_size
+from benchfleet_proto.errors import BenchfleetError
+from benchfleet_proto.units import GIB, MIB, format_size
 
-LOW_DISK_BYTES = 5 * 2**30
-FULL_DISK_BYTES = 256 * 2**20
+LOW_DISK_BYTES = 5 * GIB
+FULL_DISK_BYTES = 256 * MIB
 
 
 class Finding(Struct, frozen=True):
@@ -17,6 +18,12 @@ class Finding(Struct, frozen=True):
     status: Literal["ok", "warn", "fail"]
     detail: str
     fix: str | None = None
+
+
+def error_finding(check: str, error: BenchfleetError) -> Finding:
+    """An error's message ends with its fix, if it has one."""
+    problem, _, fix = str(error).rpartition("; ")
+    return Finding(check, "fail", problem, fix) if problem else Finding(check, "fail", str(error))
 
 
 def disk_finding(where: str, free: int) -> Finding:

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchfleet.deploy.doctor.finding import Finding, disk_finding
+from benchfleet.deploy.disk import nearest_existing
+from benchfleet.deploy.doctor.finding import Finding, disk_finding, error_finding
 from benchfleet.deploy.nats_binary import dotted, find_nats_server
-from benchfleet.deploy.private_files import nearest_existing
 from benchfleet_proto.errors import UnreachableError
 
 NVIDIA_SMI_SECONDS = 15
@@ -22,8 +22,7 @@ def check_binary(home: Path) -> Finding:
     try:
         server = find_nats_server(home)
     except UnreachableError as error:
-        problem, _, fix = str(error).rpartition("; ")
-        return Finding("nats-server", "fail", problem, fix)
+        return error_finding("nats-server", error)
     return Finding("nats-server", "ok", f"{dotted(server.version)} at {server.path}")
 
 
