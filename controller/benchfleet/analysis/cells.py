@@ -52,8 +52,7 @@ class Series:
 
     @property
     def is_own(self) -> bool:
-        """The job reported it, unlike its wall time and memory."""
-        return self.tool != "benchfleet"
+        return is_own(self)
 
     @property
     def median(self) -> float | None:
@@ -96,6 +95,11 @@ class Cell:
         return [record for record in self.records if record.state == state]
 
 
+def is_own(metric: Metric | Series) -> bool:
+    """The job reported it, unlike its wall time and memory."""
+    return metric.tool != "benchfleet"
+
+
 def group_cells(records: Iterable[JobRecord], *, pool: bool = False) -> list[Cell]:
     """In the order of their first jobs. Submissions stay apart unless `pool` is set; GPU models always do."""
     records = list(records)
@@ -104,7 +108,7 @@ def group_cells(records: Iterable[JobRecord], *, pool: bool = False) -> list[Cel
     for record in records:
         if record.retry_of is not None:
             submissions[record.id] = submissions.get(record.retry_of, record.submission)
-    for record in without_superseded(records):
+    for record in _without_superseded(records):
         submission = record.submission if record.retry_of is None else submissions[record.id]
         siblings.setdefault((record.name, None if pool else submission, text_pairs(record.params)), []).append(record)
 
@@ -113,7 +117,7 @@ def group_cells(records: Iterable[JobRecord], *, pool: bool = False) -> list[Cel
         by_hardware: dict[Hardware, Cell] = {}
         # A job that never ran has no hardware, and is counted with its siblings.
         for record in sorted(members, key=_never_ran):
-            hardware = next(iter(by_hardware)) if by_hardware and _never_ran(record) else hardware_of(record)
+            hardware = next(iter(by_hardware)) if by_hardware and _never_ran(record) else _hardware_of(record)
             if hardware not in by_hardware:
                 by_hardware[hardware] = Cell(name, submitted, record.params, hardware)
             _add(by_hardware[hardware], record)
@@ -125,11 +129,11 @@ def is_resumed(records: list[JobRecord]) -> bool:
     """Whether they are one sweep that took several submissions: no repeat of any cell is there twice."""
     if len({record.submission for record in records}) < 2 or len({record.name for record in records}) > 1:
         return False
-    current = [record for record in without_superseded(records) if record.retry_of is None]
+    current = [record for record in _without_superseded(records) if record.retry_of is None]
     return len({(text_pairs(record.params), record.repeat) for record in current}) == len(current)
 
 
-def without_superseded(records: list[JobRecord]) -> list[JobRecord]:
+def _without_superseded(records: list[JobRecord]) -> list[JobRecord]:
     """A job that did not succeed gives way to its `retry`."""
     retried = {record.retry_of for record in records}
     return [record for record in records if record.state == "succeeded" or record.id not in retried]
@@ -144,7 +148,7 @@ def shares_of(record: JobRecord) -> list[NodeShare]:
     return [share for last in record.attempts[-1:] for share in last.nodes if share.node != IMPORTED_NODE]
 
 
-def hardware_of(record: JobRecord) -> Hardware:
+def _hardware_of(record: JobRecord) -> Hardware:
     shares = shares_of(record)
     model = " + ".join(sorted({share.gpu_model for share in shares if share.gpu_model}))
     count = sum(len(share.gpus) for share in shares)
@@ -182,7 +186,7 @@ def _add(cell: Cell, record: JobRecord) -> None:
     if record.state != "succeeded":
         return
     readings: dict[MetricKey, list[float]] = {}
-    has_total = any(metric.step is None and metric.tool == "benchfleet" for metric in record.metrics)
+    has_total = any(metric.step is None and not is_own(metric) for metric in record.metrics)
     for metric in record.metrics:
         if not metric.partial:
             key = _key(metric, has_total)
@@ -197,5 +201,5 @@ def _add(cell: Cell, record: JobRecord) -> None:
 
 def _key(metric: Metric, has_total: bool) -> MetricKey:
     # A lone command's step is `main`, and an imported log has none: they must match.
-    plain = metric.step == "main" and not (has_total and metric.tool == "benchfleet")
+    plain = metric.step == "main" and (is_own(metric) or not has_total)
     return MetricKey(metric.name, None if plain else metric.step, tuple(sorted(metric.labels.items())), metric.unit)

@@ -9,7 +9,7 @@ from benchfleet.analysis.conditions import GPU_MODEL
 from benchfleet.analysis.dimensions import no_such
 from benchfleet.analysis.filters import named_metrics
 from benchfleet.analysis.findings import Comparison, Difference, Finding, Verdict
-from benchfleet.analysis.intervals import MIN_RUNS, Change, change_between
+from benchfleet.analysis.intervals import MIN_LAUNCHES, Change, change_between
 from benchfleet.analysis.matching import Matcher, Pair
 from benchfleet.analysis.splitting import known_keys, split, without
 from benchfleet_proto.record import FINAL_STATES, JobRecord
@@ -73,7 +73,7 @@ def _unfinished(records: list[JobRecord]) -> Iterator[str]:
 
 
 def _judge(matcher: Matcher, threshold: float, doubts: list[str], notes: list[str]) -> Comparison:
-    testable = [pair for pair in matcher.pairs if min(len(pair.base), len(pair.new)) >= MIN_RUNS]
+    testable = [pair for pair in matcher.pairs if min(len(pair.base), len(pair.new)) >= MIN_LAUNCHES]
     tests = sum(pair.finding.gates for pair in testable)
     # What cannot gate must not cost the gate any power.
     judged = [_finding(pair, tests if pair.finding.gates else len(testable), threshold) for pair in matcher.pairs]

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from typing import get_args
 
 from benchfleet.analysis import dimensions
-from benchfleet.analysis.dimensions import HARDWARE, NAME, Dimension, Tags
+from benchfleet.analysis.dimensions import HARDWARE, NAME, KeyColumns, Tags
 from benchfleet.analysis.findings import Comparison, Finding, Verdict
-from benchfleet.analysis.intervals import MIN_RUNS
+from benchfleet.analysis.intervals import MIN_LAUNCHES
 from benchfleet.analysis.tables import Table, clipped, markdown_text, metric_title, quantity
 from benchfleet.cli.output import printable
-from benchfleet_proto.spec import param_text
 
 MAX_ROWS = 200
 """That many still fit in a comment on a pull request."""
@@ -36,19 +35,16 @@ def findings_table(comparison: Comparison, limit: int = MAX_ROWS) -> Table:
     shared = dimensions.constants(tags) | {
         at: value for at, value in dimensions.constants(measured).items() if at.kind == "label"
     }
-    shown = [at for at in dimensions.columns(tags) if at not in shared]
-    short = {at: dimensions.short_texts({row.get(at, "") for row in tags}) for at in shown}
+    keys = KeyColumns(tags, [at for at in dimensions.columns(tags) if at not in shared])
     everywhere = Counter[str]()
     for difference in comparison.differences:
         everywhere[difference.what] += difference.cells
     rows = []
     for row, found in zip(tags[:limit], findings, strict=False):
         local = [what for what in found.differs if everywhere[what] < comparison.cells]
-        remarks = [found.detail, f"differs in {', '.join(local)}" * bool(local)]
-        keys = [clipped(short[at][row.get(at, "")]) for at in shown]
-        rows.append([*keys, *_numbers(found), _verdict_text(found), "; ".join(filter(None, remarks))])
-    header = [at.key.upper() if at.kind == "job" else at.key for at in shown]
-    header += ["METRIC", "BASE", "NEW", "N", "CHANGE", "95% INTERVAL", "VERDICT", "NOTES"]
+        notes = "; ".join(filter(None, [found.detail, f"differs in {', '.join(local)}" * bool(local)]))
+        rows.append([*map(clipped, keys.of(row)), *_numbers(found), _verdict_text(found), notes])
+    header = [*keys.header, "METRIC", "BASE", "NEW", "N", "CHANGE", "95% INTERVAL", "VERDICT", "NOTES"]
     rest = len(findings) - len(rows)
     shared.pop(NAME, None)
     return Table(header, rows, dimensions.tags_text(shared), [f"{rest} more rows; --json has them all"] * bool(rest))
@@ -76,7 +72,7 @@ def remarks(comparison: Comparison) -> Iterator[str]:
     yield from comparison.notes
     gating = [found for found in comparison.findings if found.gates]
     if any(found.verdict == "untested" and found.change is not None for found in gating):
-        yield f"a test needs {MIN_RUNS} launches on each side: run with --repeat {MIN_RUNS} or more"
+        yield f"a test needs {MIN_LAUNCHES} launches on each side: run with --repeat {MIN_LAUNCHES} or more"
     if {"missing", "unmatched"} <= {found.verdict for found in gating}:
         yield "if a parameter or a label differs on purpose, --ignore KEY leaves it out of the matching"
     if comparison.tests:
@@ -115,15 +111,13 @@ def comparison_csv(comparison: Comparison) -> Iterator[list[object]]:
     tags = list(map(_tags, comparison.findings))
     keys = [at for at in dimensions.keys_of(tags) if at.kind != "job"]
     fields = [*CSV_FIELDS, "verdict", "gates", "detail"]
-    taken = Counter(["name", "differs", *fields, *(at.key for at in keys)])
-    yield ["name", *(at.key if taken[at.key] == 1 else f"{at.kind}.{at.key}" for at in keys), *fields, "differs"]
+    yield ["name", *dimensions.csv_titles(keys, ["name", *fields, "differs"]), *fields, "differs"]
     for row, found in zip(tags, comparison.findings, strict=True):
         yield [found.name, *map(row.get, keys), *(getattr(found, name) for name in fields), ", ".join(found.differs)]
 
 
 def _tags(found: Finding) -> Tags:
-    tags = {NAME: found.name} | {Dimension("param", key): param_text(value) for key, value in found.params.items()}
-    return tags | {Dimension("label", key): value for key, value in found.labels.items()} | {HARDWARE: found.hardware}
+    return {NAME: found.name} | dimensions.value_tags(found.params, found.labels.items()) | {HARDWARE: found.hardware}
 
 
 def _numbers(found: Finding) -> list[str]:

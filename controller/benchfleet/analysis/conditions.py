@@ -36,17 +36,17 @@ def differences_between(base: Cell, new: Cell) -> Iterator[tuple[str, str, str]]
         yield GPU_MODEL, base.hardware.kind, new.hardware.kind
     if base.hardware.gpus and new.hardware.gpus and base.hardware.gpus != new.hardware.gpus:
         yield "GPU count", str(base.hardware.gpus), str(new.hardware.gpus)
-    old_runs, new_runs = base.in_state("succeeded"), new.in_state("succeeded")
-    before, after = conditions_of(old_runs), conditions_of(new_runs)
+    old_launches, new_launches = base.in_state("succeeded"), new.in_state("succeeded")
+    before, after = conditions_of(old_launches), conditions_of(new_launches)
     for key, values in sorted(before.items()):
         if key in after and after[key] != values:
             yield key, listed(values), listed(after[key])
-    old_nodes, new_nodes = _nodes(old_runs), _nodes(new_runs)
+    old_nodes, new_nodes = _nodes(old_launches), _nodes(new_launches)
     if old_nodes and new_nodes and old_nodes.isdisjoint(new_nodes):
         yield "node", listed(old_nodes), listed(new_nodes)
-    was, now = disturbances_of(old_runs), disturbances_of(new_runs)
+    was, now = disturbances_of(old_launches), disturbances_of(new_launches)
     for code in was | now:
-        yield code, f"{was[code]} of {len(old_runs)} runs", f"{now[code]} of {len(new_runs)} runs"
+        yield code, f"{was[code]} of {len(old_launches)} runs", f"{now[code]} of {len(new_launches)} runs"
 
 
 def listed(values: set[str]) -> str:

@@ -1,13 +1,15 @@
 """What tells rows apart: parameters, labels and facts about the jobs. Tables and charts show only those that do."""
 
 import difflib
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple, TypeVar
 
 from benchfleet.analysis.cells import Cell, Series
+from benchfleet.wording import first_few
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.spec import param_text
+from benchfleet_proto.spec import Params, param_text
 
 MAX_NAMES_LISTED = 12
 
@@ -18,16 +20,35 @@ class Dimension(NamedTuple):
     kind: Literal["param", "label", "job"]
     key: str
 
+    def named(self, text: str) -> str:
+        return text if self.kind == "job" else f"{self.key}={text}"
+
 
 Tags = dict[Dimension, str]
 NAME, SUBMISSION, HARDWARE = Dimension("job", "name"), Dimension("job", "submission"), Dimension("job", "hardware")
 
 
+class KeyColumns:
+    """The columns that say which row is which. Paths are shortened, unless `whole` is set."""
+
+    def __init__(self, rows: Sequence[Tags], shown: list[Dimension], whole: bool = False) -> None:
+        self._shown, self._whole = shown, whole
+        self._short = {at: short_texts({row.get(at, "") for row in rows}) for at in shown}
+        self.header = [at.key.upper() if at.kind == "job" else at.key for at in shown]
+
+    def of(self, row: Tags) -> tuple[str, ...]:
+        texts = ((at, row.get(at, "")) for at in self._shown)
+        return tuple(text if self._whole else self._short[at][text] for at, text in texts)
+
+
 def tags_of(cell: Cell, series: Series | None) -> Tags:
     tags = {NAME: cell.name, SUBMISSION: "" if cell.submission is None else f"@{cell.submission}"}
-    tags |= {Dimension("param", key): param_text(value) for key, value in cell.params.items()}
-    tags |= {Dimension("label", key): value for key, value in (series.key.labels if series else ())}
-    return tags | {HARDWARE: str(cell.hardware)}
+    return tags | value_tags(cell.params, series.key.labels if series else ()) | {HARDWARE: str(cell.hardware)}
+
+
+def value_tags(params: Params, labels: Iterable[tuple[str, str]]) -> Tags:
+    tags = {Dimension("param", key): param_text(value) for key, value in params.items()}
+    return tags | {Dimension("label", key): value for key, value in labels}
 
 
 def keys_of(rows: Iterable[Mapping[K, object]]) -> list[K]:
@@ -95,10 +116,16 @@ def short_texts(values: Iterable[str]) -> dict[str, str]:
 
 def tags_text(tags: Tags) -> str:
     return ", ".join(
-        value if at.kind == "job" else f"{at.key}={short_texts([value])[value]}"
+        at.named(short_texts([value])[value])
         for at, value in tags.items()
         if value and (at, value) != (HARDWARE, "no GPU")
     )
+
+
+def csv_titles(keys: Sequence[Dimension], others: Iterable[str]) -> list[str]:
+    """A key that is also another column's title gets its kind before it."""
+    uses = Counter([*others, *(at.key for at in keys)])
+    return [at.key if uses[at.key] == 1 else f"{at.kind}.{at.key}" for at in keys]
 
 
 def find_dimension(key: str, rows: Sequence[Tags]) -> Dimension:
@@ -114,5 +141,4 @@ def no_such(what: str, given: str, known: Iterable[str]) -> InputError:
     names = list(dict.fromkeys(known))
     if nearest := difflib.get_close_matches(given, names, n=1):
         return InputError(f"these jobs have no {what} {given!r}; did you mean {nearest[0]!r}?")
-    listed = ", ".join(names[:MAX_NAMES_LISTED]) + ", ..." * (len(names) > MAX_NAMES_LISTED)
-    return InputError(f"these jobs have no {what} {given!r}; they have {listed or 'none'}")
+    return InputError(f"these jobs have no {what} {given!r}; they have {first_few(names, MAX_NAMES_LISTED) or 'none'}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchfleet.analysis.cells import mean_and_stdev
 
 ALPHA = 0.05
-MIN_RUNS = 3
+MIN_LAUNCHES = 3
 """With two a side, a test finds next to nothing, and passing it would be no evidence."""
 
 
@@ -54,7 +54,7 @@ def change_between(base: list[float], new: list[float], tests: int) -> Change:
 
     centres = (_within(math.exp(before), base), _within(math.exp(after), new)) if as_logs else (before, after)
     difference = after - before
-    if min(len(base), len(new)) < MIN_RUNS:
+    if min(len(base), len(new)) < MIN_LAUNCHES:
         return Change(*centres, relative(difference))
     margin = _margin(base_stdev, len(base), new_stdev, len(new), ALPHA / max(tests, 1))
     return Change(*centres, relative(difference), relative(difference - margin), relative(difference + margin))

@@ -117,6 +117,7 @@ class Matcher:
                 self.gaps.append(replace(finding, detail="it is NaN"))
 
     def _chosen(self, cell: Cell) -> dict[MetricKey, Series]:
+        # Late, as that package loads the parsers' heavy libraries.
         from benchfleet.metrics.values import SECONDS_IN
 
         chosen = [series for key, series in cell.series.items() if self.metrics is None or key.name in self.metrics]

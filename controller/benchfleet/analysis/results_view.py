@@ -1,13 +1,12 @@
 """The tables of `results`, which `run` also prints."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchfleet.analysis import dimensions
 from benchfleet.analysis.cells import Cell, Series, shortfall
 from benchfleet.analysis.conditions import disturbances_of
-from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, Tags
+from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, KeyColumns, Tags
 from benchfleet.analysis.stragglers import Straggler, find_stragglers
 from benchfleet.analysis.tables import Table, clipped, metric_title, quantity
 from benchfleet.cli.output import terminal_width
@@ -70,18 +69,18 @@ def pivot_table(entries: list[Entry], key: str, plain: bool = False) -> Table:
         raise InputError(f"{key} has {len(values)} values, and a pivot takes {MAX_PIVOT_COLUMNS}; use --param")
     needed = [at for at in dimensions.axes(tags, pivot) if at != pivot]
     # Hardware that follows from the column is said in its title; otherwise it must have rows of its own.
-    in_title = not dimensions.distinguishing(tags, [pivot, HARDWARE]).count(HARDWARE)
+    in_title = HARDWARE not in dimensions.distinguishing(tags, [pivot, HARDWARE])
     varies = bool(dimensions.distinguishing(tags, [HARDWARE]))
     shown = needed + [HARDWARE] * (HARDWARE not in (*needed, pivot) and (not in_title or (plain and not varies)))
-    keys = _Keys(entries, shown, plain)
+    keys = KeyColumns(tags, shown, whole=plain)
     grid: dict[tuple[str, ...], dict[str, str]] = {}
     for entry in entries:
         if series := entry.series:
             text = ("" if series.median is None else repr(series.median)) if plain else _summary(series)
-            grid.setdefault((*keys.of(entry), entry.title), {})[entry.tags.get(pivot, "")] = text
+            grid.setdefault((*keys.of(entry.tags), entry.title), {})[entry.tags.get(pivot, "")] = text
     for entry in entries:
         if not entry.series and not plain:
-            own = keys.of(entry)
+            own = keys.of(entry.tags)
             rows = [row for at, row in grid.items() if all(a in ("", b) for a, b in zip(own, at, strict=False))]
             for row in rows or [grid.setdefault((*own, ""), {})]:
                 row.setdefault(entry.tags.get(pivot, ""), shortfall(entry.cell.records))
@@ -97,8 +96,7 @@ def csv_rows(entries: list[Entry]) -> Iterator[list[object]]:
     fixed = ["gpu_model", "simulated", "metric", "step", "unit", "better", "n", "median", "mean", "stdev", "min", "max"]
     keys = [at for at in dimensions.keys_of(entry.tags for entry in entries) if at.kind != "job"]
     keys.sort(key=lambda at: at.kind == "label")
-    taken = Counter(["name", "submission", "failed", *fixed, *(at.key for at in keys)])
-    titles = [at.key if taken[at.key] == 1 else f"{at.kind}.{at.key}" for at in keys]
+    titles = dimensions.csv_titles(keys, ["name", "submission", *fixed, "failed"])
     yield ["name", "submission", *titles, *fixed, "failed"]
     for cell, series, tags in entries:
         numbers: list[object] = [None, None, None, None, 0, None, None, None, None, None]
@@ -129,24 +127,11 @@ def straggler_lines(cells: Sequence[Cell]) -> list[str]:
     return lines + [f"and {rest} more stragglers; `results --json` marks them all"] * bool(rest)
 
 
-class _Keys:
-    """The columns that say which row is which."""
-
-    def __init__(self, entries: list[Entry], shown: list[Dimension], whole: bool = False) -> None:
-        self._shown, self._whole = shown, whole
-        self._short = {at: dimensions.short_texts({entry.tags.get(at, "") for entry in entries}) for at in shown}
-        self.header = [at.key.upper() if at.kind == "job" else at.key for at in shown]
-
-    def of(self, entry: Entry) -> tuple[str, ...]:
-        texts = ((at, entry.tags.get(at, "")) for at in self._shown)
-        return tuple(text if self._whole else self._short[at][text] for at, text in texts)
-
-
 def _wide(entries: list[Entry], shown: list[Dimension], titles: list[str]) -> Table:
-    keys = _Keys(entries, shown)
+    keys = KeyColumns([entry.tags for entry in entries], shown)
     grouped: dict[tuple[Cell, tuple[str, ...]], dict[str, Series]] = {}
     for entry in entries:
-        found = grouped.setdefault((entry.cell, keys.of(entry)), {})
+        found = grouped.setdefault((entry.cell, keys.of(entry.tags)), {})
         if entry.series:
             found[entry.title] = entry.series
     dated = SUBMISSION in shown
@@ -160,7 +145,7 @@ def _wide(entries: list[Entry], shown: list[Dimension], titles: list[str]) -> Ta
 
 
 def _long(entries: list[Entry], shown: list[Dimension]) -> Table:
-    keys, dated = _Keys(entries, shown), SUBMISSION in shown
+    keys, dated = KeyColumns([entry.tags for entry in entries], shown), SUBMISSION in shown
     rows, previous = [], None
     for entry in entries:
         numbers = ["0", "", "", "", ""]
@@ -169,7 +154,7 @@ def _long(entries: list[Entry], shown: list[Dimension]) -> Table:
             ends = [quantity(end(values), unit) if len(values) > 1 else "" for end in (min, max)]
             numbers = [str(len(values)), quantity(series.median, unit), _spread(series), *ends]
         remarks = _remarks(entry.cell) if entry.cell is not previous else ""
-        rows.append([*map(clipped, keys.of(entry)), _ended(entry.cell) * dated, entry.title, *numbers, remarks])
+        rows.append([*map(clipped, keys.of(entry.tags)), _ended(entry.cell) * dated, entry.title, *numbers, remarks])
         previous = entry.cell
     header = [*keys.header, "ENDED", "METRIC", "N", "MEDIAN", "SPREAD", "MIN", "MAX", "NOTES"]
     return Table(header, rows, _caption(entries))

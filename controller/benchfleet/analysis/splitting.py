@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from benchfleet.analysis.cells import is_own
 from benchfleet.analysis.dimensions import distinguishing, is_field, keys_of, no_such
 from benchfleet.analysis.filters import is_value
 from benchfleet_proto.errors import InputError
@@ -82,7 +83,7 @@ def _by_label(records: list[JobRecord], by: str) -> dict[str, list[JobRecord]]:
     is_step = by not in known_keys(records)
     sides: dict[str, list[JobRecord]] = {}
     succeeded = [record for record in records if record.state == "succeeded"]
-    has_own = any(metric.tool != "benchfleet" for record in succeeded for metric in record.metrics)
+    has_own = any(is_own(metric) for record in succeeded for metric in record.metrics)
     for record in succeeded:
         parts: dict[str, list[Metric]] = {}
         for metric in record.metrics:
@@ -90,7 +91,7 @@ def _by_label(records: list[JobRecord], by: str) -> dict[str, list[JobRecord]]:
                 parts.setdefault(value, []).append(replace(metric, step=None) if is_step else metric)
         for value, metrics in parts.items():
             # Steps that only prepare or clean up are not candidates.
-            if not has_own or any(metric.tool != "benchfleet" for metric in metrics):
+            if not has_own or any(map(is_own, metrics)):
                 sides.setdefault(value, []).extend(without([replace(record, metrics=metrics)], (), [by]))
     others = [record for record in records if record.state != "succeeded"]
     return {value: members + others for value, members in sides.items()}

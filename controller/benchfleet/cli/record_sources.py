@@ -1,4 +1,4 @@
-"""What `results`, `compare` and `report` share: records from a cluster or from files, and their common flags."""
+"""Where `results`, `compare` and `report` get their records: from a cluster, or from files."""
 
 import argparse
 import contextlib
@@ -7,9 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from benchfleet.analysis.comparison import DEFAULT_THRESHOLD
 from benchfleet.analysis.saved import read_records, without_repeats
-from benchfleet.cli.cluster import SELECTOR_HELP, add_cluster_arguments, with_client
+from benchfleet.cli.cluster import SELECTOR_HELP, with_client
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 
@@ -18,39 +17,6 @@ if TYPE_CHECKING:
 
 SOURCE_HELP = f"{SELECTOR_HELP}; or a file saved from --json, or - for stdin"
 _SAVED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
-
-
-def add_format_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument(
-        "--format",
-        type=lambda text: {"md": "markdown"}.get(text.lower(), text.lower()),
-        choices=["table", "markdown", "csv", "json"],
-        help="how to print it (default: table)",
-    )
-    for name in ("markdown", "csv", "json"):
-        formats.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
-    add_cluster_arguments(parser, json=False)
-
-
-def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--metric", action="append", default=[], help="only this metric (a name or a glob)")
-    parser.add_argument("--threshold", metavar="PERCENT", help="a smaller change is no regression (default: 2%%)")
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KEY", help="match cells without this parameter or label"
-    )
-
-
-def threshold_of(args: argparse.Namespace) -> float:
-    if args.threshold is None:
-        return DEFAULT_THRESHOLD
-    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)", args.threshold.strip())
-    if not match:
-        raise InputError(f"--threshold {args.threshold!r} is not a percentage; write it like 2% or 0.5%")
-    number = float(match[1])
-    if 0 < number < 1 and not match[2]:
-        raise InputError(f"--threshold {match[1]} could mean {number * 100:g}% or {number:g}%; write it with a %")
-    return number / 100
 
 
 def load(args: argparse.Namespace, *sides: Sequence[str]) -> list[list[JobRecord]]:

@@ -47,7 +47,7 @@ class Cause:
     """For each line of evidence, where it was first seen."""
 
 
-def has_failed(record: JobRecord, attempt: AttemptRecord) -> bool:
+def _has_failed(record: JobRecord, attempt: AttemptRecord) -> bool:
     if attempt is not record.attempts[-1]:
         return True
     return record.state == "failed" or (record.state != "succeeded" and attempt.diagnosis is not None)
@@ -63,7 +63,7 @@ def causes_of(records: list[JobRecord]) -> list[Cause]:
     causes: dict[str, Cause] = {}
     for record in records:
         for attempt in record.attempts:
-            if has_failed(record, attempt):
+            if _has_failed(record, attempt):
                 diagnosis = attempt.diagnosis
                 name = diagnosis.category if diagnosis else cause_of(record)
                 cause = causes.setdefault(name, Cause(name))
@@ -90,24 +90,28 @@ def timeline_of(records: list[JobRecord]) -> Timeline | None:
     lanes: dict[tuple[str, int, bool], list[Block]] = {}
     drawn, left_out = 0, 0
     # Past the bound, failures are what must not be left out.
-    for (start, end), job, attempt in sorted(spans, key=lambda item: not has_failed(item[1], item[2])):
+    for (start, end), job, attempt in sorted(spans, key=lambda item: not _has_failed(item[1], item[2])):
         places = [(share.node, gpu, share.simulated) for share in attempt.nodes for gpu in share.gpus or [-1]]
         if drawn >= MAX_BLOCKS or len(lanes) + sum(place not in lanes for place in places) > MAX_LANES:
             left_out += 1
             continue
-        state = "failed" if has_failed(job, attempt) else "succeeded" if job.state == "succeeded" else "other"
+        state = "failed" if _has_failed(job, attempt) else "succeeded" if job.state == "succeeded" else "other"
         outcome = attempt.diagnosis.category if attempt.diagnosis else job.state
         tip = f"{_described(job, attempt)}: {outcome}, {format_duration(end - start)}"
         block = Block(round(100 * (start - first) / length, 3), round(100 * (end - start) / length, 3), state, tip)
         for place in places:
             lanes.setdefault(place, []).append(block)
         drawn += len(places)
-    named = {_lane_name(*place): lanes[place][::-1] for place in sorted(lanes, key=lambda at: (len(at[0]), at))}
+    named = {gpu_name(*place): lanes[place][::-1] for place in sorted(lanes, key=lambda at: (len(at[0]), at))}
     return Timeline(named, _ticks(length), timestamp(first)[:19].replace("T", " ") + " UTC", left_out)
 
 
-def _lane_name(node: str, gpu: int, simulated: bool) -> str:
+def gpu_name(node: str, gpu: int, simulated: bool) -> str:
     return node if gpu < 0 else f"{node}:{gpu}" + " (simulated)" * simulated
+
+
+def attempt_title(record: JobRecord, attempt: AttemptRecord) -> str:
+    return f"job {record.id} {clipped(params_text(record.params))}".rstrip() + f", attempt {attempt.number}"
 
 
 def _ticks(length: float) -> list[Tick]:
@@ -123,8 +127,7 @@ def _span(attempt: AttemptRecord) -> tuple[float, float] | None:
 
 
 def _described(record: JobRecord, attempt: AttemptRecord) -> str:
-    job = f"job {record.id} {clipped(params_text(record.params))}".rstrip()
-    return f"{job}, attempt {attempt.number}" + f" on {clipped(place_text(attempt.nodes))}" * bool(attempt.nodes)
+    return attempt_title(record, attempt) + f" on {clipped(place_text(attempt.nodes))}" * bool(attempt.nodes)
 
 
 def _add_example(cause: Cause, evidence: str | None, where: str) -> None:

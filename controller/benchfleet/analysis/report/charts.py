@@ -22,7 +22,9 @@ IDENTIFIERS = ("gpu", "node", "row", "column", "root", "rank", "device", "seed")
 _NUMBER = re.compile(r"(-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d{1,2})?) ?(?:([kmgt])i?b?|b)?", re.IGNORECASE | re.ASCII)
 
 
-class Sample(NamedTuple):
+class Mark(NamedTuple):
+    """A point or a bar."""
+
     tags: Tags
     series: Series
     is_base: bool
@@ -67,57 +69,56 @@ class Charts:
 
 
 def charts_of(entries: list[Entry], baseline: list[Entry]) -> Charts:
-    metrics: dict[tuple[str, str | None, str], list[Sample]] = {}
+    metrics: dict[tuple[str, str | None, str], list[Mark]] = {}
     for side, is_base in ((baseline, True), (entries, False)):
         for _, series, tags in side:
             if series and series.values and max(map(abs, series.values)) < LARGEST:
                 key = (series.key.name, series.key.step, series.key.unit)
-                metrics.setdefault(key, []).append(Sample(tags, series, is_base))
+                metrics.setdefault(key, []).append(Mark(tags, series, is_base))
     charts = Charts([], [], is_cut=len(metrics) > MAX_METRICS)
-    for key, samples in islice(metrics.items(), MAX_METRICS):
+    for key, marks in islice(metrics.items(), MAX_METRICS):
         if baseline:
-            samples = _without_names(samples)
-        better = samples[-1].series.better
+            marks = _without_names(marks)
+        better = marks[-1].series.better
         title, hint = metric_title(*key), f"{better} is better" if better else ""
-        axes = dimensions.axes([sample.tags for sample in samples])
-        plots = list(islice(_plots(title, hint, samples, axes), MAX_CHARTS_OF_A_METRIC + 1))
+        axes = dimensions.axes([mark.tags for mark in marks])
+        plots = list(islice(_plots(title, hint, marks, axes), MAX_CHARTS_OF_A_METRIC + 1))
         charts.plots += plots[:MAX_CHARTS_OF_A_METRIC]
         if not plots:
-            charts.bars.append(_bars(title, hint, samples, axes))
-        charts.is_cut |= len(plots) > MAX_CHARTS_OF_A_METRIC or (not plots and len(samples) > MAX_BARS)
+            charts.bars.append(_bars(title, hint, marks, axes))
+        charts.is_cut |= len(plots) > MAX_CHARTS_OF_A_METRIC or (not plots and len(marks) > MAX_BARS)
     return charts
 
 
-def _without_names(samples: list[Sample]) -> list[Sample]:
+def _without_names(marks: list[Mark]) -> list[Mark]:
     """The sides are told apart by their style, so what only follows the side is no axis."""
-    sides = [[sample.tags for sample in samples if sample.is_base == is_base] for is_base in (True, False)]
+    sides = [[mark.tags for mark in marks if mark.is_base == is_base] for is_base in (True, False)]
     gone = [
         at
         for at in (dimensions.NAME, dimensions.SUBMISSION, dimensions.HARDWARE)
         if not any(dimensions.distinguishing(side, [at]) for side in sides)
     ]
-    return [one._replace(tags={at: text for at, text in one.tags.items() if at not in gone}) for one in samples]
+    return [one._replace(tags={at: text for at, text in one.tags.items() if at not in gone}) for one in marks]
 
 
-def _plots(title: str, hint: str, samples: list[Sample], axes: list[Dimension]) -> Iterator[Plot]:
-    values = {at: list(dict.fromkeys(sample.tags.get(at, "") for sample in samples)) for at in axes}
+def _plots(title: str, hint: str, marks: list[Mark], axes: list[Dimension]) -> Iterator[Plot]:
+    values = {at: list(dict.fromkeys(mark.tags.get(at, "") for mark in marks)) for at in axes}
     short = {at: dimensions.short_texts(texts) for at, texts in values.items()}
     numeric = sorted((at for at in axes if _is_numeric(at, values[at])), key=lambda at: -len(values[at]))
     for x in numeric:
         others = [at for at in axes if at != x]
         hue = max((at for at in others if len(values[at]) <= COLOURS), key=lambda at: len(values[at]), default=None)
         facets: dict[str, dict[tuple[str, bool], list[Point]]] = {}
-        for sample in samples:
-            facet = " ".join(_named(at, short[at][sample.tags.get(at, "")]) for at in others if at != hue)
-            line = facets.setdefault(facet, {}).setdefault(
-                (sample.tags.get(hue or x, "") * bool(hue), sample.is_base), []
-            )
-            line.append(Point(_number(sample.tags[x]) or 0, *sample.bounds, f"{x.key}={sample.tags[x]}: {sample.tip}"))
+        for mark in marks:
+            facet = " ".join(at.named(short[at][mark.tags.get(at, "")]) for at in others if at != hue)
+            hue_text = mark.tags.get(hue, "") if hue else ""
+            line = facets.setdefault(facet, {}).setdefault((hue_text, mark.is_base), [])
+            line.append(Point(_number(mark.tags[x]) or 0, *mark.bounds, f"{x.key}={mark.tags[x]}: {mark.tip}"))
         names = {_number(text) or 0: text for text in values[x]}
         for facet, found in facets.items():
             lines = [
                 Line(
-                    clipped(_named(hue, short[hue][text]), 60) if hue else "",
+                    clipped(hue.named(short[hue][text]), 60) if hue else "",
                     values[hue].index(text) if hue else 0,
                     sorted(points),
                     is_base,
@@ -127,27 +128,27 @@ def _plots(title: str, hint: str, samples: list[Sample], axes: list[Dimension]) 
             yield line_plot(title, " · ".join(filter(None, [clipped(facet), hint])), x.key, lines, names)
 
 
-def _bars(title: str, hint: str, samples: list[Sample], axes: list[Dimension]) -> Bars:
-    short = {at: dimensions.short_texts({sample.tags.get(at, "") for sample in samples}) for at in axes}
+def _bars(title: str, hint: str, marks: list[Mark], axes: list[Dimension]) -> Bars:
+    short = {at: dimensions.short_texts({mark.tags.get(at, "") for mark in marks}) for at in axes}
     hue = next((at for at in reversed(axes) if len(short[at]) <= COLOURS and at.key not in IDENTIFIERS), None)
-    groups: dict[str, list[Sample]] = {}
-    for sample in samples:
-        texts = [_named(at, short[at][sample.tags[at]]) for at in axes if sample.tags.get(at)]
-        groups.setdefault(" ".join(texts), []).append(sample)
-    rows = [(label, sample) for label, members in groups.items() for sample in members][:MAX_BARS]
-    low = min(0, *(sample.bounds[1] for _, sample in rows))
-    span = max(0, *(sample.bounds[2] for _, sample in rows)) - low or 1
-    hues = list(dict.fromkeys(sample.tags.get(hue, "") for sample in samples)) if hue else []
+    groups: dict[str, list[Mark]] = {}
+    for mark in marks:
+        texts = [at.named(short[at][mark.tags[at]]) for at in axes if mark.tags.get(at)]
+        groups.setdefault(" ".join(texts), []).append(mark)
+    rows = [(label, mark) for label, members in groups.items() for mark in members][:MAX_BARS]
+    low = min(0, *(mark.bounds[1] for _, mark in rows))
+    span = max(0, *(mark.bounds[2] for _, mark in rows)) - low or 1
+    hues = list(dict.fromkeys(mark.tags.get(hue, "") for mark in marks)) if hue else []
     bars = []
-    for label, sample in rows:
-        zero, median, least, most = (round(100 * (value - low) / span, 2) for value in (0, *sample.bounds))
+    for label, mark in rows:
+        zero, median, least, most = (round(100 * (value - low) / span, 2) for value in (0, *mark.bounds))
         bars.append(
             Bar(
-                label=clipped(label) if sample is groups[label][0] else "",
-                text=quantity(sample.bounds[0], sample.series.key.unit),
-                tip=sample.tip,
-                colour=hues.index(sample.tags.get(hue, "")) if hue else 0,
-                is_base=sample.is_base,
+                label=clipped(label) if mark is groups[label][0] else "",
+                text=quantity(mark.bounds[0], mark.series.key.unit),
+                tip=mark.tip,
+                colour=hues.index(mark.tags.get(hue, "")) if hue else 0,
+                is_base=mark.is_base,
                 start=min(zero, median),
                 end=max(zero, median),
                 low=least,
@@ -167,7 +168,3 @@ def _is_numeric(dimension: Dimension, texts: list[str]) -> bool:
 def _number(text: str) -> float | None:
     match = _NUMBER.fullmatch(text.strip())
     return float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())) if match else None
-
-
-def _named(dimension: Dimension, text: str) -> str:
-    return text if dimension.kind == "job" else f"{dimension.key}={text}"

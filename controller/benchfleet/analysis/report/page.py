@@ -17,6 +17,8 @@ from benchfleet_proto.record import JobRecord
 
 MAX_TABLE_ROWS = 2000
 TABLE_WIDTH = 200
+FIRST_COLUMNS = {"VERDICT": 0, "CHANGE": 1, "95% INTERVAL": 2}
+"""Of the comparison. On a narrow screen, the first columns are all that shows."""
 
 
 def render_report(
@@ -70,8 +72,7 @@ def render_report(
 
 def _comparison(comparison: Comparison) -> dict[str, object]:
     table = comparison_view.findings_table(comparison, MAX_TABLE_ROWS)
-    # On a narrow screen the first columns are all that shows, so the verdict and the change go there.
-    order = sorted(range(-len(table.header), 0), key=lambda at: {-2: 0, -4: 1, -3: 2}.get(at, 3))
+    order = sorted(range(len(table.header)), key=lambda at: FIRST_COLUMNS.get(table.header[at], len(FIRST_COLUMNS)))
     header, *rows = ([row[at] for at in order] for row in [table.header, *table.rows])
     return {
         "outcome": comparison.outcome,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from benchfleet.analysis.report.attempts import attempt_title, gpu_name
 from benchfleet.analysis.report.charts import COLOURS
 from benchfleet.analysis.report.plot import LARGEST, Line, Plot, Point, line_plot
 from benchfleet.analysis.tables import Table, clipped
@@ -42,7 +43,7 @@ def telemetry_table(records: list[JobRecord]) -> Table:
         memory = max((seen.peak_memory or 0 for seen in every), default=0)
         rows.append(
             [
-                f"{node}:{gpu}" + " (simulated)" * simulated,
+                gpu_name(node, gpu, simulated),
                 str(len(every)),
                 _mean([(seen.utilisation, seen.samples) for seen in every], "%"),
                 format_size(memory) if memory else "",
@@ -75,7 +76,7 @@ def attempt_plots(records: list[JobRecord]) -> tuple[list[AttemptPlots], int]:
     found.sort(key=lambda pair: (not pair[1].disturbances, pair[1].diagnosis is None))
     chosen = [
         AttemptPlots(
-            f"job {job.id} {clipped(params_text(job.params))}".rstrip() + f", attempt {attempt.number}",
+            attempt_title(job, attempt),
             [reason.code for reason in attempt.disturbances],
             list(_plots(attempt)),
         )
@@ -89,8 +90,10 @@ def _plots(attempt: AttemptRecord) -> Iterator[Plot]:
         lines = []
         for colour, seen in enumerate(attempt.telemetry[:COLOURS]):
             readings = zip(seen.series.seconds, getattr(seen.series, column), strict=False) if seen.series else ()
-            points = [Point(at, y, y, y) for at, y in readings if y is not None and abs(y) < LARGEST > at >= 0]
-            name = f"{seen.node}:{seen.gpu}" + " (simulated)" * _is_simulated(attempt, seen)
+            points = [
+                Point(at, y, y, y) for at, y in readings if y is not None and abs(y) < LARGEST and 0 <= at < LARGEST
+            ]
+            name = gpu_name(seen.node, seen.gpu, _is_simulated(attempt, seen))
             lines += [Line(name, colour, points)] if points else []
         if lines:
             subtitle = f"the first {COLOURS} GPUs" * (len(attempt.telemetry) > COLOURS)

@@ -10,7 +10,8 @@ from benchfleet.analysis.comparison import compare
 from benchfleet.analysis.report import render_report
 from benchfleet.cli.cluster import add_cluster_arguments
 from benchfleet.cli.output import say
-from benchfleet.cli.record_sources import SOURCE_HELP, add_comparison_arguments, is_file, load, threshold_of
+from benchfleet.cli.record_sources import SOURCE_HELP, is_file, load
+from benchfleet.cli.result_flags import add_comparison_arguments, threshold_of
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = ["benchfleet report nightly -o report.html", "benchfleet report base.json nightly --metric 'tg*'"]
