@@ -1,4 +1,3 @@
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import msgspec
@@ -37,10 +36,10 @@ def answer(start, ttft, itl, **others):
 
 
 def level_of(*requests, cpu_share=0.1, lags_ms=(0.5,)):
-    run = SimpleNamespace(
-        results=requests, load=Load(1, None, 4), started_at=datetime.now(UTC), cpu_share=cpu_share, lags_ms=lags_ms
+    driver = SimpleNamespace(
+        results=requests, load=Load(1, None, 4), started_at=1.5, cpu_share=cpu_share, lags_ms=lags_ms
     )
-    return summarize("run", SETTINGS, run, complete=True)
+    return summarize("run", SETTINGS, driver, complete=True)
 
 
 def test_a_level_worked_by_hand():
@@ -51,7 +50,7 @@ def test_a_level_worked_by_hand():
     assert (level.requests_per_s, level.output_tokens_per_s, level.output_tokens_per_s_per_gpu) == (1.5, 16.5, 8.25)
     assert level.output_tokens_per_s_per_user.mean == pytest.approx((100 + 50 + 25) / 3)
     assert (level.goodput_per_s, level.good_share, level.meets_slo) == (1, 0.5, False)
-    assert level.mean_in_flight == 0.7
+    assert (level.mean_in_flight, level.started_at) == (0.7, "1970-01-01T00:00:01.500Z")
 
 
 def test_a_missing_figure_misses_its_objective():

@@ -66,6 +66,10 @@ def test_objectives():
     }
 
 
+def test_exactly_the_share_that_was_asked_for_is_enough():
+    assert plan_of("--slo-percent", "99.9%").slo_share == 999 / 1000
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

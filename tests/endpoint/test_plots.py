@@ -1,7 +1,7 @@
 import json
 
 from benchfleet.endpoint import plots
-from benchfleet.endpoint.store import read_series, summaries_in
+from benchfleet.endpoint.saved import read_runs, summaries_in
 
 FILES = {
     "p50_inter_token_latency_vs_concurrency.png",
@@ -47,7 +47,7 @@ def test_the_efficiency_plot_shows_the_measured_tokens(bench, results):
         # The mock has no delay, so its own speed per user may be unknown.
         level |= {"output_tokens_per_s_per_user": {"mean": speed}, "field_of_a_later_version": 1}
         (results / f"run/c{level['concurrency']}/summary.json").write_text(json.dumps(level))
-    figure = plots._figure(plots._PLOTS[-1], read_series(summaries_in(results), print))
+    figure = plots._figure(plots._PLOTS[-1], read_runs(summaries_in(results), print))
     expected = [[level["output_tokens_per_s_per_user"]["mean"], level["output_tokens_per_s"] / 4] for level in levels]
     assert figure.axes[0].lines[0].get_xydata().tolist() == expected
 

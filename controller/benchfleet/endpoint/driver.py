@@ -8,7 +8,6 @@ import random
 import time
 from array import array
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from benchfleet.endpoint.connection import RequestError
 from benchfleet.endpoint.plan import MAX_IN_FLIGHT, Load, Plan
@@ -35,7 +34,7 @@ class Driver:
         self.issued = self.failed = 0
         self.lags_ms = array("d")
         self.cpu_share = 0.0
-        self.started_at = datetime.now(UTC)
+        self.started_at = 0.0
         self._plan, self._server, self._prompts, self._recount = plan, server, prompts, recount
         self._prepared: collections.deque[tuple[int, bytes]] = collections.deque()
         self._texts: list[tuple[Request, str]] = []
@@ -51,7 +50,7 @@ class Driver:
         self._prepare()
         # A full collection would stop the clock-reading for tens of milliseconds.
         gc.freeze()
-        self.started_at, self._start, cpu = datetime.now(UTC), time.perf_counter(), time.thread_time()
+        self.started_at, self._start, cpu = time.time(), time.perf_counter(), time.thread_time()
         try:
             async with asyncio.TaskGroup() as outer:
                 watcher = outer.create_task(self._watch(on_progress))

@@ -54,7 +54,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
         seed=secrets.randbits(32) if args.seed is None else _whole("--seed", args.seed, 0, 2**63 - 1),
         gpus=_gpus(args.gpus),
         slo_ms=slo_ms,
-        slo_share=_number("--slo-percent", args.slo_percent.strip().removesuffix("%"), 1, 100) / 100,
+        # As binary floats, 99.9 / 100 is a little over 999 / 1000.
+        slo_share=round(_number("--slo-percent", args.slo_percent.strip().removesuffix("%"), 1, 100) / 100, 12),
         find_max=args.find_max,
         output_dir=Path(args.output_dir or DEFAULT_OUTPUT_DIR).expanduser(),
     )

@@ -14,16 +14,17 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from benchfleet.cli.output import printable
 from benchfleet.endpoint import text
 from benchfleet.endpoint.records import Level
-from benchfleet.endpoint.store import Series, writing
+from benchfleet.endpoint.saved import Runs
+from benchfleet.endpoint.store import writing
 
-MAX_SERIES_DRAWN = 40
-MAX_SERIES_WITH_LABELS = 6
+MAX_RUNS_DRAWN = 40
+MAX_RUNS_WITH_LABELS = 6
 MAX_LABEL_CHARACTERS = 60
 LOG_SCALE_RATIO = 50
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # safe for colour blindness
 _MARKERS = "os^Dv<"
-# Where series meet, their labels take different corners.
+# Where runs meet, their labels take different corners.
 _CORNERS = ((5, 5, "left"), (-5, -12, "right"), (5, 14, "left"), (-5, -21, "right"))
 
 Reading = Callable[[Level], float | None]
@@ -59,15 +60,15 @@ _PLOTS = (
 )
 
 
-def draw(series: Series, folder: Path, note: Callable[[str], None]) -> None:
-    drawn = dict(itertools.islice(series.items(), MAX_SERIES_DRAWN))
-    if len(drawn) < len(series):
-        note(f"warning: the plots show the first {len(drawn)} of {len(series)} runs; choose some with --plot-only")
-    if len({_workload(levels[0]) for levels in series.values()}) > 1:
+def draw(runs: Runs, folder: Path, note: Callable[[str], None]) -> None:
+    drawn = dict(itertools.islice(runs.items(), MAX_RUNS_DRAWN))
+    if len(drawn) < len(runs):
+        note(f"warning: the plots show the first {len(drawn)} of {len(runs)} runs; choose some with --plot-only")
+    if len({_workload(levels[0]) for levels in runs.values()}) > 1:
         note("warning: the plotted runs differ in model or lengths; SUMMARY.txt has each one's")
     with writing(folder), matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "SUMMARY.txt").write_text("\n".join(_summary(series)) + "\n", encoding="utf-8")
+        (folder / "SUMMARY.txt").write_text("\n".join(_summary(runs)) + "\n", encoding="utf-8")
         for plot in _PLOTS:
             _figure(plot, drawn).savefig(folder / f"{plot.file}.png", dpi=130)
 
@@ -81,13 +82,13 @@ def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return best[::-1]
 
 
-def _figure(plot: _Plot, series: Series) -> Figure:
+def _figure(plot: _Plot, runs: Runs) -> Figure:
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.add_subplot()
     by_load = plot.x is _in_flight
     handles, labels = [], []
     everywhere: list[tuple[float, float]] = []
-    for number, (name, levels) in enumerate(series.items()):
+    for number, (name, levels) in enumerate(runs.items()):
         found = [(x, y, level) for level in levels if (x := plot.x(level)) and (y := plot.y(level)) is not None]
         if not found:
             continue
@@ -95,14 +96,13 @@ def _figure(plot: _Plot, series: Series) -> Figure:
         colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
         handles += axes.plot(xs, ys, color=colour, marker=marker, linestyle="--" if levels[0].rate else "-")
         gpus = levels[0].settings.gpus
-        size = f", {gpus} GPU{'s' * (gpus > 1)}" * any(other[0].settings.gpus != gpus for other in series.values())
+        size = f", {gpus} GPU{'s' * (gpus > 1)}" * any(other[0].settings.gpus != gpus for other in runs.values())
         labels.append(printable(name)[:MAX_LABEL_CHARACTERS] + size + ", by rate" * bool(levels[0].rate))
         everywhere += zip(xs, ys, strict=True)
         for x, y, level in found:
-            remarks = [level.label] * (not by_load or bool(level.rate)) + [f"{level.failed} failed"] * bool(
-                level.failed
-            )
-            if remarks and len(series) <= MAX_SERIES_WITH_LABELS:
+            remarks = [level.label] if level.rate or not by_load else []
+            remarks += [f"{level.failed} failed"] if level.failed else []
+            if remarks and len(runs) <= MAX_RUNS_WITH_LABELS:
                 right, up, side = _CORNERS[number % len(_CORNERS)]
                 remark = ", ".join(remarks)
                 axes.annotate(remark, (x, y), (right, up), textcoords="offset points", ha=side, size=8, color=colour)
@@ -112,11 +112,11 @@ def _figure(plot: _Plot, series: Series) -> Figure:
         if not by_load and len(best := frontier(everywhere)) > 1:
             handles += axes.plot(*zip(*best, strict=True), color="#cccccc", linewidth=7, alpha=0.6, zorder=1)
             labels.append("frontier")
-        _scale(axes, everywhere, by_load, {level.concurrency for levels in series.values() for level in levels})
+        _scale(axes, everywhere, by_load, {level.concurrency for levels in runs.values() for level in levels})
         figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=9 if len(labels) < 25 else 6)
-    workloads = {_workload(levels[0]) for levels in series.values()}
+    workloads = {_workload(levels[0]) for levels in runs.values()}
     subtitle = workloads.pop()[: 2 * MAX_LABEL_CHARACTERS] if len(workloads) == 1 else "models or lengths differ"
-    by_rate = by_load and any(levels[0].rate for levels in series.values())
+    by_rate = by_load and any(levels[0].rate for levels in runs.values())
     axes.set_title(f"{plot.title}\n{subtitle}", loc="left", size=11)
     axes.set(xlabel=plot.x_label + " (at a rate: the mean requests in flight)" * by_rate, ylabel=plot.y_label)
     axes.grid(alpha=0.3)
@@ -151,9 +151,9 @@ def _workload(level: Level) -> str:
     return printable(f"{level.settings.model}, {level.settings.isl} tokens in, {level.settings.osl} out")
 
 
-def _summary(series: Series) -> Iterator[str]:
+def _summary(runs: Runs) -> Iterator[str]:
     yield text.UNITS
-    for name, levels in series.items():
+    for name, levels in runs.items():
         first = levels[0]
         yield ""
         yield printable(f"{name}: {_workload(first)}, GPUs: {first.settings.gpus}, {first.started_at}")

@@ -11,6 +11,7 @@ from benchfleet.endpoint.connection import Exchange, Pool, RequestError
 from benchfleet.endpoint.plan import DEFAULT_MODEL, Plan
 from benchfleet.endpoint.records import Request
 from benchfleet.endpoint.stream import Stream, error_text
+from benchfleet.wording import first_few
 from benchfleet_proto.errors import BenchfleetError, InputError
 
 QUESTION_SECONDS = 15.0  # for anything but a completion
@@ -47,7 +48,7 @@ class Server:
         offered = _models(answer)
         if offered and self.model not in offered:
             if self._plan.model or len(offered) > 1:
-                names = ", ".join(list(offered)[:MAX_MODELS_LISTED]) + ", ..." * (len(offered) > MAX_MODELS_LISTED)
+                names = first_few(list(offered), MAX_MODELS_LISTED)
                 raise InputError(f"the server has no model {self.model!r}; give --model one of: {names}")
             self.model = next(iter(offered))
         self.model_root = offered.get(self.model)
@@ -110,16 +111,16 @@ class Server:
             result.error, result.detail = error.kind, self._detail(str(error))
         result.end_s = time.perf_counter()
         result.start_s = due or exchange.sent_at or began
-        result.wait_ms = milliseconds((exchange.sent_at or result.end_s) - began)
+        result.wait_ms = _milliseconds((exchange.sent_at or result.end_s) - began)
         result.resent, result.chunks, result.finish_reason = exchange.resent, stream.chunks, stream.finish_reason
         usage = stream.usage
         result.input_tokens = usage.prompt_tokens or None
         result.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
         if not result.error:
             result.end_s = stream.last_at
-            result.ttft_ms = milliseconds(stream.first_at - result.start_s)
-            result.latency_ms = milliseconds(stream.last_at - result.start_s)
-            result.longest_gap_ms = milliseconds(stream.longest_gap) if stream.chunks > 1 else None
+            result.ttft_ms = _milliseconds(stream.first_at - result.start_s)
+            result.latency_ms = _milliseconds(stream.last_at - result.start_s)
+            result.longest_gap_ms = _milliseconds(stream.longest_gap) if stream.chunks > 1 else None
             set_output_tokens(
                 result, usage.completion_tokens or stream.chunks, "usage" if usage.completion_tokens else "chunks"
             )
@@ -157,7 +158,7 @@ def set_output_tokens(result: Request, tokens: int, counted_by: str) -> None:
         result.itl_ms = round((result.latency_ms - result.ttft_ms) / (tokens - 1), 6)
 
 
-def milliseconds(seconds: float) -> float:
+def _milliseconds(seconds: float) -> float:
     return round(seconds * 1000, 4)
 
 

@@ -17,6 +17,8 @@ SHORT_PROBE_WORDS = 8
 MIDDLE_PROBE_WORDS = 40
 MAX_PROBE_TOKENS = 2000
 
+_CHOICES = "tokenizer.json, its folder, a model's name on the hub, `server` or `usage`"
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -51,9 +53,6 @@ async def find_sizing(plan: Plan, server: Server, note: Callable[[str], None]) -
         if plan.tokenizer:
             raise InputError("--tokenizer server: the server has no working /tokenize; leave the flag out")
     return await _from_usage(plan, server)
-
-
-_CHOICES = "tokenizer.json, its folder, a model's name on the hub, `server` or `usage`"
 
 
 class _Tokens(msgspec.Struct):

@@ -1,12 +1,11 @@
-"""The results folder: `<output-dir>/<name>/c<N>/` for each level."""
+"""Writing the results folder: `<output-dir>/<name>/c<N>/` for each level."""
 
 import contextlib
 import fcntl
 import itertools
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,18 +13,12 @@ import msgspec
 
 from benchfleet.endpoint.records import Level, Request
 from benchfleet_proto.errors import BenchfleetError, InputError
-from benchfleet_proto.units import MIB
 
 SUMMARY = "summary.json"
 REQUESTS = "requests.jsonl"
 SEARCH = "search.json"
 EARLIER = "earlier.runs"  # no benchmark can have this name
-MAX_FOLDERS_SEARCHED = 200_000
-MAX_SUMMARY_BYTES = MIB
-
-_LEVEL_FOLDER = re.compile(r"c[0-9]+|r[0-9][0-9.]*")
-
-Series = dict[str, list[Level]]
+LEVEL_FOLDER = re.compile(r"c[0-9]+|r[0-9][0-9.]*")
 
 
 class Store:
@@ -75,7 +68,7 @@ class Store:
             _write_json(self.folder / SEARCH, answer)
 
     def _set_earlier_run_aside(self) -> None:
-        earlier = [path for path in self.folder.iterdir() if _LEVEL_FOLDER.fullmatch(path.name) or path.name == SEARCH]
+        earlier = [path for path in self.folder.iterdir() if LEVEL_FOLDER.fullmatch(path.name) or path.name == SEARCH]
         if not earlier:
             return
         stamp = f"{datetime.fromtimestamp(max(path.lstat().st_mtime for path in earlier), UTC):%Y%m%dT%H%M%SZ}"
@@ -101,49 +94,3 @@ def _write_json(path: Path, value: object) -> None:
     partial = path.with_suffix(".partial")
     partial.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
     partial.replace(path)
-
-
-def summaries_in(output_dir: Path) -> list[Path]:
-    return [path for path in output_dir.glob(f"*/*/{SUMMARY}") if _LEVEL_FOLDER.fullmatch(path.parent.name)]
-
-
-def summaries_under(root: Path) -> Iterator[Path]:
-    """At any depth, as jobs' artifacts lie."""
-    if not root.is_dir():
-        raise InputError(f"--plot-only: {root} is not a folder")
-    for number, (folder, children, files) in enumerate(os.walk(root.resolve())):
-        if number == MAX_FOLDERS_SEARCHED:
-            raise InputError(
-                f"--plot-only: {root} has over {MAX_FOLDERS_SEARCHED} folders; name one nearer the results"
-            )
-        children[:] = [child for child in children if child != EARLIER]
-        if SUMMARY in files and _LEVEL_FOLDER.fullmatch(os.path.basename(folder)):
-            yield Path(folder, SUMMARY)
-
-
-def read_series(summaries: Iterable[Path], note: Callable[[str], None]) -> Series:
-    """Each run's whole levels, under its name. Runs of one name also get the part of their paths that differs."""
-    runs: dict[Path, list[Level]] = {}
-    for path in sorted(set(summaries), key=_naturally):
-        try:
-            with path.open("rb") as file:
-                level = msgspec.json.decode(file.read(MAX_SUMMARY_BYTES).removeprefix(b"\xef\xbb\xbf"), type=Level)
-        except (OSError, ValueError, RecursionError) as error:
-            note(f"warning: {path} is left out of the plots: {error}")
-            continue
-        if level.complete and level.succeeded and level.load > 0:
-            runs.setdefault(path.parent.parent, []).append(level)
-    names = {run: levels[0].name if run.parent.name == EARLIER else run.name for run, levels in runs.items()}
-    uses = Counter(names.values())
-    series = {}
-    for run, name in names.items():
-        if uses[name] > 1:
-            shared = set.intersection(*(set(enumerate(other.parts)) for other in runs if names[other] == name))
-            place = "/".join(part for depth, part in enumerate(run.parts) if (depth, part) not in shared)
-            name = f"{name} ({place})" if place else name
-        series[name] = sorted(runs[run], key=lambda level: level.load)
-    return series
-
-
-def _naturally(path: Path) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", str(path))]

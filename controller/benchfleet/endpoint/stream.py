@@ -9,7 +9,7 @@ from benchfleet.endpoint.connection import RequestError
 from benchfleet_proto.units import MIB
 
 MAX_EVENT_BYTES = 4 * MIB
-MAX_TOKENS = 2**40
+MAX_USAGE_TOKENS = 2**40
 
 _FAILED_FINISHES = ("abort", "error", "cancelled")
 
@@ -115,7 +115,8 @@ class Stream:
         if event.error or event.object == "error":
             raise RequestError("stream_error", error_text(data))
         if usage := event.usage:
-            if not all(0 <= (count or 0) <= MAX_TOKENS for count in (usage.prompt_tokens, usage.completion_tokens)):
+            counts = usage.prompt_tokens, usage.completion_tokens
+            if not all(0 <= (count or 0) <= MAX_USAGE_TOKENS for count in counts):
                 raise RequestError("protocol", "usage holds an impossible count of tokens")
             self.usage = usage
         if event.choices:

@@ -1,11 +1,13 @@
 """From a level's requests to its figures and warnings."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from benchfleet.endpoint.driver import Driver
 from benchfleet.endpoint.records import Level, Request, Settings, Spread
+from benchfleet_proto.record import timestamp
 
 BUSY_CPU_SHARE = 0.85
 NOTABLE_LAG_MS = 10.0
@@ -18,34 +20,30 @@ def spread(values: Iterable[float | None]) -> Spread:
     ordered = sorted(value for value in values if value is not None)
     if not ordered:
         return Spread()
-
-    def percentile(share: float) -> float:
-        position = share * (len(ordered) - 1)
-        low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
-        return low + (high - low) * (position % 1)
-
-    figures = math.fsum(ordered) / len(ordered), *map(percentile, (0.5, 0.9, 0.99, 0, 1))
+    # Before Python 3.13, `quantiles` refuses a single value.
+    cuts = statistics.quantiles(ordered, n=100, method="inclusive") if len(ordered) > 1 else ordered * 99
+    figures = statistics.fmean(ordered), cuts[49], cuts[89], cuts[98], ordered[0], ordered[-1]
     return Spread(*(round(figure, 6) for figure in figures))
 
 
-def meets(request: Request, slo_ms: dict[str, float]) -> bool:
+def _meets(request: Request, slo_ms: dict[str, float]) -> bool:
     """Bounds are inclusive, and a figure that is missing fails."""
     figures = ((getattr(request, f"{name}_ms"), bound) for name, bound in slo_ms.items())
     return all(figure is not None and figure <= bound for figure, bound in figures)
 
 
-def summarize(name: str, settings: Settings, run: Driver, complete: bool) -> Level:
-    requests = run.results
+def summarize(name: str, settings: Settings, driver: Driver, complete: bool) -> Level:
+    requests = driver.results
     good = [request for request in requests if not request.error]
     duration = max(max(r.end_s for r in requests) - min(r.start_s for r in requests), 1e-6)
     tokens_per_s = sum(request.output_tokens or 0 for request in good) / duration
-    within = sum(meets(request, settings.slo_ms) for request in good) if settings.slo_ms else None
+    within = sum(_meets(request, settings.slo_ms) for request in good) if settings.slo_ms else None
     level = Level(
         name=name,
-        concurrency=run.load.concurrency,
-        rate=run.load.rate,
+        concurrency=driver.load.concurrency,
+        rate=driver.load.rate,
         complete=complete,
-        started_at=run.started_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        started_at=timestamp(driver.started_at),
         duration_s=round(duration, 7),
         requests=len(requests),
         succeeded=len(good),
@@ -65,12 +63,12 @@ def summarize(name: str, settings: Settings, run: Driver, complete: bool) -> Lev
         goodput_per_s=None if within is None else within / duration,
         good_share=None if within is None else within / len(requests),
         meets_slo=None if within is None else complete and within / len(requests) >= settings.slo_share,
-        client_cpu_share=round(run.cpu_share, 3),
-        client_lag_ms=spread(run.lags_ms),
+        client_cpu_share=round(driver.cpu_share, 3),
+        client_lag_ms=spread(driver.lags_ms),
         warnings=[],
         settings=settings,
     )
-    level.warnings = [*_about_requests(level, requests), *_about_lengths(level, good), *about_client(level)]
+    level.warnings = [*_about_requests(level, requests), *_about_lengths(level, good), *_about_client(level)]
     return level
 
 
@@ -108,7 +106,7 @@ def _about_lengths(level: Level, good: Sequence[Request]) -> Iterator[str]:
         yield f"the server counted {reached:.0f} tokens a prompt where {asked:.0f} were meant; check --tokenizer"
 
 
-def about_client(level: Level) -> Iterator[str]:
+def _about_client(level: Level) -> Iterator[str]:
     lag = level.client_lag_ms.p99 or 0
     if level.client_cpu_share >= BUSY_CPU_SHARE and level.duration_s >= SHORTEST_JUDGED_SECONDS:
         yield (

@@ -78,13 +78,13 @@ class Sweep:
             view.stage(f"{load.label} warm-up")
             await Driver(plan, Load(load.concurrency, load.rate, plan.warmup), server, self._prompts).run(view.progress)
         view.stage(load.label + position)
-        run = Driver(plan, load, server, self._prompts, self._recount)
-        await run.run(view.progress)
+        driver = Driver(plan, load, server, self._prompts, self._recount)
+        await driver.run(view.progress)
         server.pool.close_idle()
-        alive = not run.gave_up and (not run.failed or await server.is_alive())
-        level = summarize(plan.name, self._settings, run, complete=alive)
+        alive = not driver.gave_up and (not driver.failed or await server.is_alive())
+        level = summarize(plan.name, self._settings, driver, complete=alive)
         try:
-            self._store.save(level, run.results)
+            self._store.save(level, driver.results)
         finally:
             view.level(level)
         if not alive:

@@ -38,11 +38,11 @@ class View:
         else:
             say(f"{title}: started")
 
-    def progress(self, run: Driver) -> None:
-        done = len(run.results)
-        total = f"/{run.load.requests}" if run.load.requests < MAX_REQUESTS else ""
-        line = f"{self._stage}: {done}{total} done, {run.issued - done} in flight, {run.failed} failed"
-        line += f", {format_duration(max(round(run.elapsed), 1))}"
+    def progress(self, driver: Driver) -> None:
+        done = len(driver.results)
+        total = f"/{driver.load.requests}" if driver.load.requests < MAX_REQUESTS else ""
+        line = f"{self._stage}: {done}{total} done, {driver.issued - done} in flight, {driver.failed} failed"
+        line += f", {format_duration(max(round(driver.elapsed), 1))}"
         if self._terminal:
             self._overwrite(line)
         elif time.monotonic() - self._shown_at >= PLAIN_LINE_SECONDS:

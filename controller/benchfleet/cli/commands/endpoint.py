@@ -6,7 +6,8 @@ from pathlib import Path
 from benchfleet.cli.output import say
 from benchfleet.endpoint.flags import DEFAULT_KEY_VARIABLE, DEFAULT_OUTPUT_DIR, make_plan
 from benchfleet.endpoint.plan import DEFAULT_MODEL
-from benchfleet.endpoint.store import Series, Store, read_series, summaries_in, summaries_under
+from benchfleet.endpoint.saved import Runs, read_runs, summaries_in, summaries_under
+from benchfleet.endpoint.store import Store
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = [
@@ -69,8 +70,8 @@ def main(args: argparse.Namespace) -> int:
             uvloop.run(Sweep(plan, store, view).run())
         finally:
             # Also after a dead server or Ctrl-C, for the levels that were finished.
-            if store.saved and not args.no_plots and (series := read_series(summaries_in(plan.output_dir), say)):
-                _draw(series, plan.output_dir)
+            if store.saved and not args.no_plots and (runs := read_runs(summaries_in(plan.output_dir), say)):
+                _draw(runs, plan.output_dir)
     say(f"results are in {store.folder}")
     return 0
 
@@ -79,17 +80,17 @@ def _plot_only(args: argparse.Namespace) -> int:
     if args.endpoint_url or args.no_plots:
         raise InputError("--plot-only only draws; leave out --endpoint-url and --no-plots")
     roots = [Path(folder).expanduser() for folder in args.plot_only]
-    series = read_series([path for root in roots for path in summaries_under(root)], say)
-    if not series:
+    runs = read_runs([path for root in roots for path in summaries_under(root)], say)
+    if not runs:
         raise InputError(
             f"--plot-only: no finished level (NAME/c<N>/summary.json) is under {', '.join(args.plot_only)}"
         )
-    _draw(series, Path(args.output_dir or (roots[0] if len(roots) == 1 else DEFAULT_OUTPUT_DIR)).expanduser())
+    _draw(runs, Path(args.output_dir or (roots[0] if len(roots) == 1 else DEFAULT_OUTPUT_DIR)).expanduser())
     return 0
 
 
-def _draw(series: Series, output_dir: Path) -> None:
+def _draw(runs: Runs, output_dir: Path) -> None:
     from benchfleet.endpoint.plots import draw
 
-    draw(series, output_dir / "plots", say)
+    draw(runs, output_dir / "plots", say)
     say(f"plots are in {output_dir / 'plots'}")

@@ -1,0 +1,67 @@
+"""Finding saved levels, and reading them back for the plots."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from benchfleet.endpoint.records import Level
+from benchfleet.endpoint.store import EARLIER, LEVEL_FOLDER, SUMMARY
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import encoding_of
+from benchfleet_proto.units import MIB
+
+MAX_FOLDERS_SEARCHED = 200_000
+MAX_SUMMARY_BYTES = MIB
+
+Runs = dict[str, list[Level]]
+
+
+def summaries_in(output_dir: Path) -> list[Path]:
+    return [path for path in output_dir.glob(f"*/*/{SUMMARY}") if LEVEL_FOLDER.fullmatch(path.parent.name)]
+
+
+def summaries_under(root: Path) -> Iterator[Path]:
+    """At any depth, as jobs' artifacts lie."""
+    if not root.is_dir():
+        raise InputError(f"--plot-only: {root} is not a folder")
+    for number, (folder, children, files) in enumerate(os.walk(root.resolve())):
+        if number == MAX_FOLDERS_SEARCHED:
+            raise InputError(
+                f"--plot-only: {root} has over {MAX_FOLDERS_SEARCHED} folders; name one nearer the results"
+            )
+        children[:] = [child for child in children if child != EARLIER]
+        if SUMMARY in files and LEVEL_FOLDER.fullmatch(os.path.basename(folder)):
+            yield Path(folder, SUMMARY)
+
+
+def read_runs(summaries: Iterable[Path], note: Callable[[str], None]) -> Runs:
+    """Each run's whole levels, under its name. Runs of one name also get the part of their paths that differs."""
+    runs: dict[Path, list[Level]] = {}
+    for path in sorted(set(summaries), key=_naturally):
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_SUMMARY_BYTES)
+            level = msgspec.json.decode(data.decode(encoding_of(data)), type=Level)
+        except (OSError, ValueError, RecursionError) as error:
+            note(f"warning: {path} is left out of the plots: {error}")
+            continue
+        if level.complete and level.succeeded and level.load > 0:
+            runs.setdefault(path.parent.parent, []).append(level)
+    names = {run: levels[0].name if run.parent.name == EARLIER else run.name for run, levels in runs.items()}
+    uses = Counter(names.values())
+    named = {}
+    for run, name in names.items():
+        if uses[name] > 1:
+            shared = set.intersection(*(set(enumerate(other.parts)) for other in runs if names[other] == name))
+            place = "/".join(part for depth, part in enumerate(run.parts) if (depth, part) not in shared)
+            name = f"{name} ({place})" if place else name
+        named[name] = sorted(runs[run], key=lambda level: level.load)
+    return named
+
+
+def _naturally(path: Path) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", str(path))]
