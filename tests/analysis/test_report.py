@@ -1,13 +1,8 @@
-import html
-import json
-import os
+import contextlib
 import re
-import shutil
-import subprocess
 from functools import partial
 
 import msgspec
-import pytest
 
 from benchfleet.analysis import group_cells
 from benchfleet.analysis.report import attempts, plot
@@ -15,26 +10,24 @@ from benchfleet.analysis.report.charts import charts_of
 from benchfleet.analysis.results_view import entries_of
 from benchfleet_proto.record import Reason
 from benchfleet_proto.telemetry import MAX_SERIES_POINTS, GpuTelemetry, TelemetrySeries
+from tests.support.browser import Browser
 from tests.support.records import attempt, job, rate, repeats
 
 MARKUP = """"'></title></style><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}""" + "W" * 30
-FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-FLAGS += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
-PROBE = """<iframe src="report.html" width="1300" height="900"></iframe>
-<iframe src="report.html" width="360" height="900"></iframe><output></output><script>
-onload = () => document.querySelector("output").textContent = JSON.stringify([frames[0], frames[1]].map(frame => {
-  const page = frame.document, all = selector => [...page.querySelectorAll(selector)];
+PROBE = """{
+  const all = selector => [...document.querySelectorAll(selector)];
   const drawn = selector => all(selector).filter(node => node.getBoundingClientRect().width > 0).length;
-  return {
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    loaded: frame.performance.getEntriesByType("resource").length,
+  ({
+    overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+    loaded: performance.getEntriesByType("resource").length,
     foreign: all("script, img, [onerror]").length,
     evidence: all("#failures pre").map(node => node.textContent),
     columns: new Set(all("#charts figure").map(node => node.offsetLeft)).size,
     errorBars: drawn("#charts .error"), blocks: drawn(".lane i"), telemetry: drawn("#telemetry polyline"),
-    verdict: page.querySelector("#comparison .banner").textContent,
-  };
-}))</script>"""
+    verdict: document.querySelector("#comparison .banner").textContent,
+    titles: all("#comparison th").slice(0, 3).map(node => node.textContent),
+  })
+}"""
 
 
 def telemetry(gpu=0, node="n1"):
@@ -62,21 +55,17 @@ def sweep(scale):
 
 
 def test_in_a_browser_wide_and_narrow(cli, tmp_path):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        pytest.skip("chromium is not on PATH")
     seen = {"telemetry": [telemetry(node=MARKUP)], "disturbances": [Reason("swapping", MARKUP)]}
     failed = job(on=attempt(MARKUP, model=MARKUP, cause="crash", evidence=MARKUP, **seen), params={"size": MARKUP})
     assert cli("report", sweep(1), [*sweep(0.9), failed], "--title", MARKUP).status == 0
-    (tmp_path / "probe.html").write_text(PROBE)
-    command = [browser, *FLAGS.split(), f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
-    dom = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=100)
-    found = re.search("<output>(.+)</output>", dom.stdout)
-    assert found, dom.stderr
-    wide, narrow = json.loads(html.unescape(found[1]))
     expected = {"overflow": 0, "loaded": 0, "foreign": 0, "evidence": [MARKUP], "errorBars": 12, "blocks": 31}
     expected |= {"telemetry": 5, "verdict": "failed: 6 regressions, 1 newly failing"}
-    assert (wide, narrow) == (expected | {"columns": 2}, expected | {"columns": 1})
+    expected |= {"titles": ["VERDICT", "CHANGE", "95% INTERVAL"]}
+    with contextlib.closing(Browser(tmp_path / "profile")) as browser:
+        for width, columns in ((1300, 2), (360, 1)):
+            browser.open((tmp_path / "report.html").as_uri(), width=width)
+            browser.await_text("footer")
+            assert browser.evaluate(PROBE) == expected | {"columns": columns}
 
 
 def test_lost_gpu_hours_count_attempts_that_were_retried():

@@ -1,10 +1,9 @@
 import contextlib
-import shutil
 
 import pytest
 
+from tests.support.browser import Browser
 from tests.support.cluster import Cluster
-from tests.web.browser import Browser
 from tests.web.serving import Dashboard
 
 
@@ -26,9 +25,7 @@ def dashboard(shown):
 
 @pytest.fixture(scope="session")
 def chromium(tmp_path_factory):
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no chromium on PATH")
-    with contextlib.closing(Browser(program, tmp_path_factory.mktemp("chromium"))) as started:
+    with contextlib.closing(Browser(tmp_path_factory.mktemp("chromium"))) as started:
         yield started
 
 

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from benchfleet_proto.subjects import IMPORTED_NODE
 from tests.support.waiting import until
 from tests.web.serving import Dashboard
 
@@ -53,9 +54,11 @@ def test_a_log_is_live_and_its_evidence_is_marked_and_stays_text(shown, dashboar
         "log.top < mark.top && mark.bottom < log.bottom }"
     )
     assert browser.texts("main img") == []
+    assert browser.texts("main")[0].count(shown.client.show(job).reason.text) == 1
 
     browser.click("main a", f"@{job}")
     browser.await_text("td", f"note={MARKUP}")
+    browser.await_text("td", "mesh simulated GPU")
     browser.await_text("main .note", f"1 failed ({job})")
 
 
@@ -75,6 +78,22 @@ def test_history_marks_a_change_of_build(shown, dashboard, browser):
     assert change.startswith(f"@{jobs[2]} llama-bench.build: aaaaaaa")
     assert "→ bbbbbbb" in change
     assert len(browser.texts(".chart .change")) == 1
+
+
+def test_an_imported_job_links_to_no_node(shown, dashboard, browser, tmp_path):
+    (tmp_path / "old.log").write_text("::metric tg 5 t/s\n")
+    assert shown.cli("import", tmp_path, "--name", "old", "--pattern", "{model}.log").returncode == 0
+    (job,) = shown.client.jobs("old")
+    browser.open(f"{dashboard.link}#/job?id={job.id}")
+    browser.await_text(".attempts .note", IMPORTED_NODE)
+    assert browser.texts(".attempts .note a") == []
+
+
+def test_bytes_are_scaled(dashboard, browser):
+    browser.open(dashboard.link)
+    browser.await_text("h2", "Fleet")
+    texts = browser.evaluate("[[3 << 20, 'B'], [0, 'B'], [null, 'B'], [3 << 20, '']].map(pair => quantity(...pair))")
+    assert texts == ["3 MiB", "0 B", "NaN B", "3,145,728"]
 
 
 def test_telemetry_is_drawn_with_its_gaps(dashboard, browser):

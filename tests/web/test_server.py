@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from benchfleet.web.listening import listening
-from benchfleet.web.logs import CONTEXT_LINES, MAX_LINE_CHARS, TAIL_LINES, Excerpt
+from benchfleet.web.logs import CONTEXT_LINES, MAX_LINE_CHARACTERS, TAIL_LINES, Excerpt
 from benchfleet.web.readings import Readings
 from benchfleet_proto.errors import UnreachableError
 from tests.support.waiting import until
@@ -92,7 +92,7 @@ def test_an_excerpt_has_the_evidence_and_the_end_however_the_log_is_cut(piece):
         *range(2102 - TAIL_LINES, 2103),
     ]
     assert [line for line in lines if line.is_evidence] == [(100, "GPU Hang", True)]
-    assert [line.text for line in (lines[0], *lines[-2:])] == ["ok", "x" * MAX_LINE_CHARS + "…", "20%"]
+    assert [line.text for line in (lines[0], *lines[-2:])] == ["ok", "x" * MAX_LINE_CHARACTERS + "…", "20%"]
 
 
 def test_a_malformed_request_gets_400_and_no_traceback(caplog):

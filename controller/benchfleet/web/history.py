@@ -19,7 +19,7 @@ MAX_SUBMISSIONS = 50
 MAX_JOBS_EACH = 2000
 MAX_JOBS = 20_000
 MAX_CHARTS = 48
-MAX_REMEMBERED_SAMPLES = 300_000
+MAX_REMEMBERED_ENTRIES = 300_000
 UNMARKED = ("command", "git_commit", "links")
 """They differ between most submissions, and would bury the changes of driver and build."""
 
@@ -31,7 +31,7 @@ class Point(msgspec.Struct):
     median: float
     low: float
     high: float
-    runs: int
+    launches: int
     changes: list[str] = []
 
 
@@ -49,7 +49,7 @@ class History(msgspec.Struct):
     notes: list[str]
 
 
-class _Sample(NamedTuple):
+class _Entry(NamedTuple):
     """One metric of one cell in one submission."""
 
     metric: str
@@ -64,7 +64,7 @@ class _Sample(NamedTuple):
 class Histories:
     def __init__(self, client: DashboardClient) -> None:
         self._client = client
-        self._finished: OrderedDict[IdRange, list[_Sample]] = OrderedDict()
+        self._finished: OrderedDict[IdRange, list[_Entry]] = OrderedDict()
 
     async def history(self, name: str, metric: str | None, containing: str) -> History:
         submissions = await self._client.submissions_named(name, MAX_SUBMISSIONS)
@@ -73,31 +73,31 @@ class Histories:
         notes = [f"Only the latest {MAX_SUBMISSIONS} submissions are read."] * (len(submissions) == MAX_SUBMISSIONS)
         if any(last - first >= MAX_JOBS_EACH for first, last in submissions):
             notes.append(f"Only the first {MAX_JOBS_EACH:,} jobs of each submission are read.")
-        samples: list[_Sample] = []
+        entries: list[_Entry] = []
         jobs = 0
         for position, (first, last) in enumerate(submissions):
             last = min(last, first + MAX_JOBS_EACH - 1)
             if (jobs := jobs + last - first + 1) > MAX_JOBS:
                 notes.append(f"Only the latest {position} submissions are read, which fill {MAX_JOBS:,} jobs.")
                 break
-            samples += await self._samples((first, last))
-        return await asyncio.to_thread(_history, samples, metric, containing, notes)
+            entries += await self._entries((first, last))
+        return await asyncio.to_thread(_history, entries, metric, containing, notes)
 
-    async def _samples(self, ids: IdRange) -> list[_Sample]:
+    async def _entries(self, ids: IdRange) -> list[_Entry]:
         if ids in self._finished:
             self._finished.move_to_end(ids)
             return self._finished[ids]
         records = await self._client.existing_jobs(range(ids[0], ids[1] + 1))
-        samples = await asyncio.to_thread(_samples_of, records)
+        entries = await asyncio.to_thread(_entries_of, records)
         if all(record.state in FINAL_STATES for record in records):
-            self._finished[ids] = samples
-            while sum(len(kept) + 1 for kept in self._finished.values()) > MAX_REMEMBERED_SAMPLES:
+            self._finished[ids] = entries
+            while sum(len(kept) + 1 for kept in self._finished.values()) > MAX_REMEMBERED_ENTRIES:
                 self._finished.popitem(last=False)
-        return samples
+        return entries
 
 
-def _samples_of(records: list[JobRecord]) -> list[_Sample]:
-    samples = []
+def _entries_of(records: list[JobRecord]) -> list[_Entry]:
+    entries = []
     for cell in group_cells(records):
         for series in cell.series.values():
             if (median := series.median) is None:
@@ -106,19 +106,19 @@ def _samples_of(records: list[JobRecord]) -> list[_Sample]:
             tags = {at: text for at, text in tags_of(cell, series).items() if at != SUBMISSION}
             point = Point(job.submission, job.id, job.submitted_at, median, min(values), max(values), len(values))
             name = f"{key.step}: {key.name}" if key.step else key.name
-            samples.append(
-                _Sample(name, series.is_own, tags, key.unit, series.better, point, conditions_of(series.records))
+            entries.append(
+                _Entry(name, series.is_own, tags, key.unit, series.better, point, conditions_of(series.records))
             )
-    return samples
+    return entries
 
 
-def _history(samples: list[_Sample], metric: str | None, containing: str, notes: list[str]) -> History:
-    metrics = list(dict.fromkeys(sample.metric for sample in sorted(samples, key=lambda sample: not sample.is_own)))
+def _history(entries: list[_Entry], metric: str | None, containing: str, notes: list[str]) -> History:
+    metrics = list(dict.fromkeys(entry.metric for entry in sorted(entries, key=lambda entry: not entry.is_own)))
     metric = metric if metric in metrics else next(iter(metrics), None)
-    groups: dict[object, list[_Sample]] = {}
-    for sample in samples:
-        if sample.metric == metric:
-            groups.setdefault((frozenset(sample.tags.items()), sample.unit), []).append(sample)
+    groups: dict[object, list[_Entry]] = {}
+    for entry in entries:
+        if entry.metric == metric:
+            groups.setdefault((frozenset(entry.tags.items()), entry.unit), []).append(entry)
     shown = dict.fromkeys([*axes([group[0].tags for group in groups.values()]), HARDWARE]) if groups else {}
     titled = [(tags_text({at: group[0].tags.get(at, "") for at in shown}), group) for group in groups.values()]
     titled = [(title, group) for title, group in titled if all(word in title for word in containing.split())]
@@ -127,14 +127,14 @@ def _history(samples: list[_Sample], metric: str | None, containing: str, notes:
     return History(metrics, metric, [_chart(title, group) for title, group in titled[:MAX_CHARTS]], notes)
 
 
-def _chart(title: str, samples: list[_Sample]) -> Chart:
-    samples.sort(key=lambda sample: sample.point.submission)
-    points = [samples[0].point]
-    for before, after in pairwise(samples):
+def _chart(title: str, entries: list[_Entry]) -> Chart:
+    entries.sort(key=lambda entry: entry.point.submission)
+    points = [entries[0].point]
+    for before, after in pairwise(entries):
         changes = [
             f"{key}: {listed(before.conditions[key])} → {listed(values)}"
             for key, values in after.conditions.items()
             if key not in UNMARKED and before.conditions.get(key, values) != values
         ]
         points.append(msgspec.structs.replace(after.point, changes=changes))
-    return Chart(title, samples[-1].unit, samples[-1].better, points)
+    return Chart(title, entries[-1].unit, entries[-1].better, points)

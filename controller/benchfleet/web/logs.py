@@ -15,7 +15,7 @@ from benchfleet_proto.record import AttemptRecord, JobRecord
 
 TAIL_LINES = 500
 CONTEXT_LINES = 20
-MAX_LINE_CHARS = 1000
+MAX_LINE_CHARACTERS = 1000
 MAX_UNFINISHED_BYTES = 64 * 1024
 MAX_OPEN_LOGS = 32
 IDLE_SECONDS = 15.0
@@ -63,8 +63,8 @@ class Excerpt:
         if found < 0:
             text = text.rstrip("\r").rpartition("\r")[2]
         else:
-            text = text[max(text.rfind("\r", 0, found) + 1, found - MAX_LINE_CHARS // 4) :].partition("\r")[0]
-        return Line(number, text if len(text) <= MAX_LINE_CHARS else f"{text[:MAX_LINE_CHARS]}…", found >= 0)
+            text = text[max(text.rfind("\r", 0, found) + 1, found - MAX_LINE_CHARACTERS // 4) :].partition("\r")[0]
+        return Line(number, text[:MAX_LINE_CHARACTERS] + "…" * (len(text) > MAX_LINE_CHARACTERS), found >= 0)
 
 
 @dataclass

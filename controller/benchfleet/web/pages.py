@@ -1,10 +1,12 @@
 """What each of the dashboard's pages is drawn from."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
-from benchfleet.analysis.cells import cause_of, text_pairs
+from benchfleet import ranges
+from benchfleet.analysis.cells import cause_of, is_own, text_pairs
 from benchfleet.web.cluster import DashboardClient
 from benchfleet.web.history import Histories
 from benchfleet.web.logs import Logs
@@ -73,13 +75,13 @@ class Pages:
     async def _sweep(self, query: Query) -> object:
         submission, page = _number(query, "id", 0), max(_number(query, "page", 1), 1)
         found = await self._client.resolve(f"@{submission}")
-        count = sum(last - first + 1 for first, last in found)
+        pages = math.ceil(ranges.count(found) / JOBS_PER_PAGE)
         skipped, wanted = (page - 1) * JOBS_PER_PAGE, list[int]()
         for first, last in found:
             wanted += range(first + skipped, last + 1)[: JOBS_PER_PAGE - len(wanted)]
             skipped = max(skipped - (last - first + 1), 0)
         jobs = await self._client.existing_jobs(wanted)
-        return {"page": page, "pages": -(-count // JOBS_PER_PAGE), "jobs": [_job_in_brief(job) for job in jobs]}
+        return {"page": page, "pages": pages, "jobs": [_job_in_brief(job) for job in jobs]}
 
     async def _job(self, query: Query) -> object:
         job = await self._client.show(_number(query, "id", 0))
@@ -124,5 +126,5 @@ def _job_in_brief(job: JobRecord) -> object:
         "nodes": job.attempts[-1].nodes if job.attempts else [],
         "attempts": len(job.attempts),
         "cause": cause_of(job) if job.state == "failed" else None,
-        "metrics": ([metric for metric in job.metrics if metric.tool != "benchfleet"] or job.metrics)[:METRICS_PER_ROW],
+        "metrics": (list(filter(is_own, job.metrics)) or job.metrics)[:METRICS_PER_ROW],
     }

@@ -6,7 +6,7 @@ const MAX_AXIS_LABELS = 6;
 function historyPage({ metrics, metric, charts, notes }, _, query) {
   return [
     h("h1", query.name, muted("history")),
-    note("Each point is a submission's median, with the range of its runs. A dashed line marks a change of conditions."),
+    note("Each point is a submission's median, with the range of its launches. A dashed line marks a change of conditions."),
     tabs(metrics, metric, (metric) => address("history", { ...query, metric })),
     panel(
       metric ?? "No results",
@@ -23,7 +23,7 @@ function historyChart({ title, unit, better, points }) {
   const every = Math.ceil(points.length / MAX_AXIS_LABELS);
   const xTicks = xs.filter((at) => (points.length - 1 - at) % every === 0).map((at) => [at, `@${points[at].submission}`]);
   const describe = (point) =>
-    [`@${point.submission}: ${figure(point.median)} ${unit}, ${plural(point.runs, "run")}`, point.at, ...point.changes].join("\n");
+    [`@${point.submission}: ${quantity(point.median, unit)}, ${plural(point.launches, "launch", "launches")}`, point.at, ...point.changes].join("\n");
   const draw = (x, y) => [
     points.map((point, at) => point.changes.length > 0 && h("line.change", { x1: x(at - 0.5), x2: x(at - 0.5), y1: PLOT.top, y2: PLOT.height - PLOT.bottom })),
     h("path.trace", { d: trace(xs, points.map((point) => point.median), x, y) }),
@@ -37,7 +37,7 @@ function historyChart({ title, unit, better, points }) {
       ),
     ),
   ];
-  const latest = joined([`${figure(points.at(-1).median)} ${unit}`, better && `${better} is better`]);
+  const latest = joined([quantity(points.at(-1).median, unit), better && `${better} is better`]);
   const changed = points.filter((point) => point.changes.length);
   return h(
     "figure",

@@ -37,6 +37,8 @@ const quoted = (word) => (/^[\w@%+=:,./${}-]+$/.test(word) ? word : `'${word.rep
 function attemptRow(job, attempt, chosen) {
   const cause = attempt.diagnosis;
   const state = cause ? "failed" : attempt.ended_at ? job.state : "running";
+  // The last decision is the job's reason, which stands above.
+  const decision = attempt.decision?.text !== job.reason?.text && attempt.decision?.text;
   return h(
     "li",
     { class: chosen && job.attempts.length > 1 ? "chosen" : "" },
@@ -45,9 +47,9 @@ function attemptRow(job, attempt, chosen) {
       h("h3", h("a", { href: address("job", { id: job.id, attempt: attempt.number }) }, `Attempt ${attempt.number}`), " ", badge(state, cause?.category ?? state)),
       muted(joined([attempt.started_at && between(attempt.started_at, attempt.ended_at), attempt.exit_code != null && `exit code ${attempt.exit_code}`])),
     ),
-    note(joined([attempt.nodes.length && placeOf(attempt.nodes), attempt.nodes.some((share) => share.simulated) && "simulated", attempt.placement?.text])),
+    note(joined([attempt.nodes.length && placeOf(attempt.nodes), attempt.placement?.text])),
     cause?.evidence && h("pre.evidence", cause.evidence),
-    [cause?.advice, attempt.decision?.text, ...attempt.disturbances.map((found) => found.text)].map((text) => text && note(text)),
+    [cause?.advice, decision, ...attempt.disturbances.map((found) => found.text)].map((text) => text && note(text)),
   );
 }
 
@@ -115,7 +117,7 @@ function telemetryChart(series, column, label) {
 function metricsPanel(job) {
   const row = (metric) => [
     metric.name,
-    [h("b", figure(metric.value)), metric.stdev != null && ` ± ${figure(metric.stdev)}`, ` ${metric.unit}`, metric.partial && muted(" partial")],
+    [h("b", quantity(metric.value, metric.unit)), metric.stdev != null && ` ± ${quantity(metric.stdev, metric.unit)}`, metric.partial && muted(" partial")],
     job.step_names.length > 1 && metric.step,
     pairsText(Object.entries(metric.labels)),
     historyLink(job.name, metric.step && metric.step !== "main" ? `${metric.step}: ${metric.name}` : metric.name),

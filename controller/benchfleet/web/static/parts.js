@@ -1,6 +1,7 @@
 // Links, formats and small pieces that several pages share.
 "use strict";
 
+const IMPORTED_NODE = "(imported)";
 const wholeNumbers = new Intl.NumberFormat("en");
 const fourDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
 
@@ -11,11 +12,11 @@ function address(page, query = {}) {
 
 const jobLink = (id, text = id) => h("a", { href: address("job", { id }) }, text);
 const sweepLink = (id, text = `@${id}`) => h("a", { href: address("sweep", { id }) }, text);
-const nodeLink = (name) => h("a", { href: address("node", { name }) }, name);
-const historyLink = (name, metric, text = "history") => h("a", { href: address("history", { name, metric }) }, text);
+const nodeLink = (name) => (name === IMPORTED_NODE ? name : h("a", { href: address("node", { name }) }, name));
+const historyLink = (name, metric) => h("a", { href: address("history", { name, metric }) }, "history");
 
 const count = (number) => wholeNumbers.format(number);
-const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
 const rounded = (value, unit) => (value == null ? "" : `${Math.round(value)}${unit}`);
 const gibibytes = (bytes) => (bytes == null ? "" : `${+(bytes / 2 ** 30).toFixed(1)} GiB`);
 const joined = (items, separator = " · ") => items.filter(Boolean).flatMap((item, at) => (at ? [separator, item] : [item]));
@@ -26,6 +27,12 @@ function figure(value) {
   const size = Math.abs(value);
   if (size >= 1e12 || (size > 0 && size < 1e-4)) return value.toExponential(2);
   return size >= 1e4 ? count(Math.round(value)) : fourDigits.format(value);
+}
+
+/** A metric's value and its unit. */
+function quantity(value, unit) {
+  const [size, name] = (unit === "B" && [[2 ** 30, "GiB"], [2 ** 20, "MiB"]].find(([size]) => value >= size)) || [1, unit];
+  return `${figure(value && value / size)} ${name}`.trim();
 }
 
 function duration(seconds) {
@@ -62,13 +69,13 @@ function filterBox(page, query, placeholder) {
 }
 
 function placeOf(shares) {
-  const one = (share) => [nodeLink(share.node), share.gpus.length > 0 && muted(` GPU ${share.gpus.join(",")}`)];
+  const one = (share) => [nodeLink(share.node), share.gpus.length > 0 && muted(share.simulated && " simulated", ` GPU ${share.gpus.join(",")}`)];
   return joined([...shares.slice(0, 4).map(one), shares.length > 4 && `${shares.length - 4} more`], ", ");
 }
 
 function jobTable(jobs, withNames) {
   const outcome = (job) =>
-    job.cause ?? job.reason?.text ?? joined(job.metrics.map((metric) => [muted(metric.name), ` ${figure(metric.value)} ${metric.unit}`]));
+    job.cause ?? job.reason?.text ?? joined(job.metrics.map((metric) => [muted(metric.name), ` ${quantity(metric.value, metric.unit)}`]));
   const row = (job) => [
     jobLink(job.id),
     withNames && [sweepLink(job.submission, job.name), muted(` ${job.owner}`)],

@@ -4,10 +4,14 @@ import base64
 import itertools
 import json
 import os
+import shutil
 import subprocess
+
+import pytest
 
 from tests.support.waiting import DEADLINE_SECONDS, until
 
+PROGRAMS = ["chromium", "chromium-browser", "google-chrome"]
 FLAGS = [
     "--headless",
     "--disable-gpu",
@@ -24,7 +28,9 @@ FLAGS = [
 
 
 class Browser:
-    def __init__(self, program, folder):
+    def __init__(self, folder):
+        if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
+            pytest.skip("no chromium on PATH")
         flags = [*FLAGS, f"--user-data-dir={folder}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
         # Chromium reads commands from descriptor 3, and answers on 4.
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *flags]
