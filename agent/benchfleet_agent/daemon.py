@@ -24,6 +24,7 @@ from benchfleet_proto import FORMAT_VERSION, __version__, notify, subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import (
+    MALFORMED,
     Condition,
     Count,
     ExpandGlob,
@@ -64,7 +65,6 @@ class _Envelope(msgspec.Struct, kw_only=True):
 
 _ENVELOPES = msgspec.msgpack.Decoder(_Envelope)
 _ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class Daemon:
@@ -166,7 +166,7 @@ class Daemon:
             return
         try:
             envelope = _ENVELOPES.decode(data)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             self._drop(str(error))
             return
         memory = self._state.memory
@@ -180,7 +180,7 @@ class Daemon:
         for raw in envelope.orders:
             try:
                 order = _ORDERS.decode(raw)
-            except _MALFORMED as error:
+            except MALFORMED as error:
                 self._drop(str(error))
                 continue
             if envelope.session or isinstance(order, Probe):

@@ -15,8 +15,9 @@ from nats.aio.msg import Msg
 from benchfleet_agent.attempt import Attempt
 from benchfleet_agent.keeper.layout import Layout
 from benchfleet_proto import subjects
+from benchfleet_proto.chunks import encode_chunk
 from benchfleet_proto.connection import BUS_ERRORS, Connection
-from benchfleet_proto.messages import MAX_CHUNK_BYTES, LogChunk
+from benchfleet_proto.messages import MAX_CHUNK_BYTES
 from benchfleet_proto.units import MIB
 
 WINDOW_CHUNKS = 4
@@ -117,7 +118,7 @@ class Shipper:
                 await self._window.acquire()
                 reply, answer = self._expect_answer()
                 data = self._read(attempt.token, step, offset, min(size, end - offset))
-                chunk = msgspec.msgpack.encode(LogChunk(step=step, offset=offset, data=data))
+                chunk = encode_chunk(step, offset, data, may_pack=attempt.record.assignment.origin.reads_packed_logs)
                 try:
                     await connection.nats.publish(subject, chunk, reply)
                 except BUS_ERRORS:

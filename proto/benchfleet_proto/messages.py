@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, MsgspecError, Struct
 
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.record import Artifact, Reason, StepRecord
@@ -15,6 +15,9 @@ QUIET_SECONDS = 5.0
 """How long a log must stand still after an unrecoverable signature before the host ends the attempt."""
 KILL_GRACE_SECONDS = 3.0
 """Between SIGTERM and SIGKILL."""
+
+MALFORMED = (MsgspecError, UnicodeError, RecursionError)
+"""What decoding a bad message may raise."""
 
 Token = Annotated[str, Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -270,3 +273,5 @@ class LogChunk(Struct, frozen=True, kw_only=True):
     step: Count
     offset: Count
     data: bytes
+    packed: bytes = b""
+    """An LZ4 block that stands for `data`. Only where the job's `Origin` allows it."""

@@ -164,6 +164,8 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     git_commit: Annotated[str, Meta(max_length=64)] | None = None
     search_env: dict[str, str] = {}
     """PATH and its kin from the submitting shell. Sent only to the local cluster, which shares its files."""
+    reads_packed_logs: bool = False
+    """Release 0.1 does not. Its controller drops this field, so agents pack only what both ends can read."""
 
 
 def param_text(value: Param) -> str:

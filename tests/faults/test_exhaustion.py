@@ -28,6 +28,11 @@ def small_disk(tmp_path):
         yield Path(f"/proc/{holder.pid}/root{point}")
 
 
+def noise(size):
+    """A command whose output does not pack."""
+    return f"base32 /dev/urandom | head -c {size}"
+
+
 def fill(disk):
     filler = disk / "filler"
     with filler.open("wb", buffering=0) as file, pytest.raises(OSError, match="No space left"):
@@ -112,7 +117,7 @@ def test_a_flood_evicts_no_other_log_and_no_result(cluster):
 
     unread, beside = GatedJob(cluster, on="n1"), GatedJob(cluster, on="n1")
     unread.end()
-    script = "yes all is well, and there is nothing to report | head -n 900000; echo 'CUDA out of memory.'; exit 1"
+    script = f"{noise(40 * MIB)}; echo; echo 'CUDA out of memory.'; exit 1"
     flood = cluster.client.submit(["sh", "-c", script], on="n1", max_attempts=1)
     controller.await_event("logs_purged")
     assert beside.succeeds().warnings == []
@@ -124,14 +129,25 @@ def test_a_flood_evicts_no_other_log_and_no_result(cluster):
     assert len(cluster.stored_results()) == 4
 
 
+def test_a_log_counts_by_the_room_that_it_takes_once_packed(cluster):
+    cluster.add_controller("--log-storage=8MiB")
+    cluster.add_agent("n1")
+    cluster.await_nodes("n1")
+    (record,) = cluster.client.run(["sh", "-c", f"yes 'all is well' | head -c {24 * MIB}"])
+    assert log_bytes(cluster) < 4 * MIB
+    pieces = list(cluster.client.iter_logs(record))
+    assert b"".join(pieces) == b"all is well\n" * (2 * MIB)
+    assert max(map(len, pieces)) < 2 * MIB
+
+
 def test_the_oldest_logs_make_room_but_not_for_a_large_one(cluster):
     controller = cluster.add_controller("--log-storage=8MiB")
     cluster.add_agent("n1")
     cluster.await_nodes("n1")
     running = GatedJob(cluster).started()
-    ordinary = ["seq", "40000"]
+    ordinary = ["sh", "-c", noise(229_000)]
     old = cluster.client.run(ordinary, repeat=14)
-    (large,) = cluster.client.run(["seq", "500000"])
+    (large,) = cluster.client.run(["sh", "-c", noise(3_400_000)])
     # The next controller has to find out for itself which log is large.
     controller.kill()
     controller.start()
@@ -140,12 +156,12 @@ def test_the_oldest_logs_make_room_but_not_for_a_large_one(cluster):
     until(lambda: log_bytes(cluster) < 6 * MIB)
     with pytest.raises(BenchfleetError, match="are not stored"):
         cluster.client.logs(large.id)
-    assert {cluster.client.logs(record.id) for record in old} == {WHOLE_LOG}
+    assert {len(cluster.client.logs(record.id)) for record in old} == {229_000}
 
     new = cluster.client.run(ordinary, repeat=30)
     with pytest.raises(BenchfleetError, match="old logs are purged"):
         cluster.client.logs(old[0].id)
-    assert cluster.client.logs(new[-1].id) == WHOLE_LOG
+    assert len(cluster.client.logs(new[-1].id)) == 229_000
     assert not any(record.warnings for record in new)
     running.succeeds()
     assert len(cluster.stored_results()) == 52

@@ -18,6 +18,7 @@ from benchfleet_agent.keeper.protocol import User, Variables
 from benchfleet_agent.keeper.scratch import Scratches
 
 JOB_OOM_SCORE = b"1000"
+REST_SECONDS = 0.001
 
 
 class Child:
@@ -48,6 +49,8 @@ class Host:
         self.null = os.open(os.devnull, os.O_RDWR)
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], object]] = {}
+        self._resting: set[int] = set()
+        self._rest_until = 0.0
         self._environment = dict(os.environ)
         self._own_limit = resource.getrlimit(RLIMIT_LOCKS)
         self._oom_file = self.null
@@ -64,8 +67,21 @@ class Host:
     def unwatch(self, descriptor: int) -> None:
         self._epoll.unregister(descriptor)
         del self._handlers[descriptor]
+        self._resting.discard(descriptor)
+
+    def rest(self, pipe: int) -> None:
+        """Leave it unread for a moment, unless it is closed. A flood would otherwise wake us for each of its writes."""
+        if not self._resting:
+            self._rest_until = time.monotonic() + REST_SECONDS
+        self._resting.add(pipe)
+        self._epoll.modify(pipe, 0)
 
     def poll(self, seconds: float | None) -> None:
+        if self._resting and time.monotonic() >= self._rest_until:
+            while self._resting:
+                self._epoll.modify(self._resting.pop(), select.EPOLLIN)
+        elif self._resting and (seconds is None or seconds > REST_SECONDS):
+            seconds = REST_SECONDS
         for descriptor, _ in self._epoll.poll(seconds):
             if handler := self._handlers.get(descriptor):
                 handler()

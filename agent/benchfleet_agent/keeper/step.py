@@ -54,7 +54,7 @@ class Step:
         self._attempt = plan
         self._wake = wake
         self._on_output = on_output
-        self._pipe_grown = False
+        self._flooded = self._pipe_grown = False
 
     @property
     def running(self) -> bool:
@@ -158,10 +158,13 @@ class Step:
             self.close()
             self._wake()
             return False
-        if len(data) >= DEFAULT_PIPE_BYTES and not self._pipe_grown:
-            self._pipe_grown = True
+        if self._pipe_grown and len(data) < READ_BYTES:
+            self._host.rest(self.pipe)
+        elif len(data) >= DEFAULT_PIPE_BYTES // 2 and not self._flooded:
+            self._flooded = True
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, BUSY_PIPE_BYTES)
+                self._pipe_grown = True
         self.spool.write(data)
         self._on_output()
         return True

@@ -30,9 +30,9 @@ def current_origin(owner: str, local: bool) -> Origin:
         folder = None
     names = SEARCH_VARIABLES if local else ()
     search_env = {name: os.environ[name] for name in names if name in os.environ and _is_text(os.environ[name])}
-    if not (folder and _is_text(folder)):
-        return Origin(owner=owner, search_env=search_env)
-    return Origin(owner=owner, folder=folder, search_env=search_env, git_commit=_git_commit(folder, int(time.time())))
+    folder = folder if folder and _is_text(folder) else None
+    commit = _git_commit(folder, int(time.time())) if folder else None
+    return Origin(owner=owner, folder=folder, git_commit=commit, search_env=search_env, reads_packed_logs=True)
 
 
 @lru_cache(maxsize=1)

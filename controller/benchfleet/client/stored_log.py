@@ -6,19 +6,21 @@ from collections import deque
 from collections.abc import AsyncIterator
 from typing import Self
 
-import msgspec
-
-from benchfleet.bus.chunks import continuation, decode_chunk
 from benchfleet.bus.jetstream import JetStreamError, is_clustered
-from benchfleet.bus.reader import StreamReader
+from benchfleet.bus.reader import Stored, StreamReader
 from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
 from benchfleet_proto import subjects
+from benchfleet_proto.chunks import continuation, decode_chunk
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import AccessError, UnreachableError
+from benchfleet_proto.messages import MALFORMED
 from benchfleet_proto.record import AttemptRecord
+from benchfleet_proto.units import MIB
 
 REPLICA_TRIES = 8
 """A NATS cluster serves each reader from a replica picked by chance, which may be behind."""
+PIECE_BYTES = MIB
+"""About the most that is handed over at once. One batch of packed chunks can stand for a hundred times that."""
 
 
 class StoredLog:
@@ -32,6 +34,7 @@ class StoredLog:
         self._step = step
         self._patient = patient
         self._reader: StreamReader | None = None
+        self._fetched: deque[Stored] = deque()
         self._failing_since: float | None = None
 
     async def __aenter__(self) -> Self:
@@ -67,27 +70,33 @@ class StoredLog:
         while True:
             if data := await self.read(wait=False):
                 yield data
-            if self._reader and self._reader.caught_up and self._failing_since is None:
+            if self._reader and self._reader.caught_up and not self._fetched and self._failing_since is None:
                 return
 
     async def read(self, wait: bool = True) -> bytes:
+        if not self._fetched:
+            await self._fetch(wait)
+        pieces, size = [], 0
+        while self._fetched and size < PIECE_BYTES:
+            with contextlib.suppress(*MALFORMED):
+                chunk = decode_chunk(self._fetched.popleft().data)
+                if self._step in (None, chunk.step):
+                    pieces.append(data := continuation(chunk, self.lengths.get(chunk.step, 0)))
+                    self.lengths[chunk.step] = self.lengths.get(chunk.step, 0) + len(data)
+                    size += len(data)
+        return b"".join(pieces)
+
+    async def _fetch(self, wait: bool) -> None:
         try:
             if self._reader is None:
                 self._reader = StreamReader(await self._channel.nats(), subjects.LOGS_STREAM, self._subject)
             await self._reader.open()
-            messages = await self._reader.read() if wait or not self._reader.caught_up else []
+            if wait or not self._reader.caught_up:
+                self._fetched.extend(await self._reader.read())
         except (*BUS_ERRORS, JetStreamError, UnreachableError) as error:
             await self._bear(error)
-            return b""
-        self._failing_since = None
-        pieces = []
-        for message in messages:
-            with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
-                chunk = decode_chunk(message.data)
-                if self._step in (None, chunk.step):
-                    pieces.append(continuation(chunk, self.lengths.get(chunk.step, 0)))
-                    self.lengths[chunk.step] = self.lengths.get(chunk.step, 0) + len(pieces[-1])
-        return b"".join(pieces)
+        else:
+            self._failing_since = None
 
     async def _bear(self, error: Exception) -> None:
         if isinstance(error, AccessError):

@@ -7,6 +7,7 @@ OVERLAP_BYTES = 512
 """A longer line is read in pieces that overlap, so that no signature falls between two."""
 
 _STRETCH_BYTES = 2048
+_SHORT_LINE_BYTES = 32
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([0-~]|\][^\x07\x1b\r\n]{0,512}(?:\x07|\x1b\\))")
 
 
@@ -25,6 +26,13 @@ def split_off_lines(data: bytes) -> tuple[bytes, bytes]:
             copied = start = limit - OVERLAP_BYTES
         else:
             return b"\r".join([*pieces, data[copied:start]]), data[start:]
+
+
+def count_lines(lines: bytes) -> int:
+    # `count` looks at each byte in turn. `replace` leaps from line to line, which is quicker unless they are short.
+    if len(lines) <= _STRETCH_BYTES or lines.count(b"\n", 0, _STRETCH_BYTES) > _STRETCH_BYTES // _SHORT_LINE_BYTES:
+        return lines.count(b"\n")
+    return len(lines) - len(lines.replace(b"\n", b""))
 
 
 def without_terminal_codes(lines: bytes) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from benchfleet.diagnosis.builtin import Builtin
 from benchfleet.diagnosis.custom_search import BLOCK_BYTES, BURST_SECONDS, CustomRules
-from benchfleet.diagnosis.lines import split_off_lines, without_terminal_codes
+from benchfleet.diagnosis.lines import count_lines, split_off_lines, without_terminal_codes
 from benchfleet.diagnosis.rule import Rule
 from benchfleet.diagnosis.tally import OUTLIVED, Sighting, Tally
 
@@ -91,7 +91,7 @@ class Scanner:
             if rule.unrecoverable or tally.watched_lines:
                 tally.watch_after(rule)
         self._count_work(lines, read, len(lines), last_failure, tally)
-        tally.lines += numbered.count(b"\n", counted)
+        tally.lines += count_lines(numbered[counted:])
 
     def _search(self, lines: bytes) -> Iterable[tuple[int, int, Rule]]:
         found = self._builtin.search(lines)

@@ -12,6 +12,7 @@ from benchfleet.bus.reader import StreamReader
 from benchfleet.scheduler.facts import Fact
 from benchfleet_proto import FORMAT_VERSION, subjects
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.messages import MALFORMED
 from benchfleet_proto.units import KIB, MIB
 
 PART_BYTES = 512 * KIB
@@ -139,7 +140,7 @@ def _read_part(data: bytes) -> Part | None:
         if (version := _decode_version(data).version) > FORMAT_VERSION:
             raise InputError(f"the journal has format {version}, from a later release; upgrade benchfleet")
         return _decode_part(data)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+    except MALFORMED:
         return None
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import msgspec
 from nats.aio.client import Client
 
-from benchfleet.bus.chunks import decode_chunk
 from benchfleet.bus.reader import Stored, StreamReader
 from benchfleet.diagnosis import RuleBook
 from benchfleet.scheduler.attempts import Verdict
@@ -16,6 +15,7 @@ from benchfleet.service.judge import judge
 from benchfleet.service.watch import RankWatch
 from benchfleet.tasks import Pace, run_until_one_ends
 from benchfleet_proto import subjects
+from benchfleet_proto.chunks import decode_chunk
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Exit
 
@@ -54,8 +54,8 @@ class LogWatches:
         watches = self.of(attempt)
         return judge(attempt, watches, self._by_token[attempt.token][0])
 
-    def forget(self, token: str) -> None:
-        self._by_token.pop(token, None)
+    def forget(self, token: str) -> list[RankWatch]:
+        return self._by_token.pop(token, (self._book, []))[1]
 
 
 class LogIntake:

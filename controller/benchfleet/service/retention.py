@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import heapq
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 
-import msgspec
 import structlog
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
-from benchfleet.bus.chunks import decode_chunk
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet.service.log_intake import LogWatches
 from benchfleet.service.watch import RankWatch
 from benchfleet_proto import subjects
-from benchfleet_proto.messages import MAX_CHUNK_BYTES
+from benchfleet_proto.chunks import decode_chunk
+from benchfleet_proto.messages import MALFORMED, MAX_CHUNK_BYTES
 from benchfleet_proto.record import AttemptRecord
 
 LARGE_SHARE = 0.05
@@ -48,10 +47,10 @@ class Retention:
         self._cursor = 1
         self._evicting = False
 
-    def note_end(self, attempt: AttemptRecord) -> None:
-        for rank, share in enumerate(attempt.nodes):
-            if self._is_large(size := sum(step.log_bytes for step in attempt.steps if step.rank == rank)):
-                self._large[subjects.log(share.node, attempt.token)] = size
+    def note_end(self, attempt: AttemptRecord, watches: Sequence[RankWatch]) -> None:
+        for rank, watch in enumerate(watches):
+            if self._is_large(watch.stored_bytes + watch.purged_bytes):
+                self._large[subjects.log(attempt.nodes[rank].node, attempt.token)] = watch.stored_bytes
 
     async def run(self, bytes_read: Callable[[], int]) -> None:
         seen, idle, settled = -1, 0, False
@@ -89,7 +88,8 @@ class Retention:
         for subject, watch in sorted(self._floods(), key=lambda flood: -flood[1].stored_bytes):
             if excess > 0 and watch.stored_bytes and not watch.rereading:
                 # Only what has been read goes, so the verdict loses nothing.
-                excess, watch.stored_bytes = excess - watch.stored_bytes, 0
+                excess -= watch.stored_bytes
+                watch.stored_bytes, watch.purged_bytes = 0, watch.purged_bytes + watch.stored_bytes
                 await self._purge(subject, seq=watch.stored_through + 1)
                 purged += 1
         return purged
@@ -150,10 +150,12 @@ class Retention:
             if not self._is_large(most):
                 break
             if last := await jetstream.get_message(self._nats, subjects.LOGS_STREAM, last_by_subj=subject):
-                with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
+                with contextlib.suppress(*MALFORMED):
                     chunk = decode_chunk(last.data)
-                    if self._is_large(length := chunk.offset + len(chunk.data)):
-                        found.append((last.seq, subject, min(length, most)))
+                    # The others are taken to be packed as tightly as this one.
+                    share = min(len(last.data) / max(len(chunk.data), 1), 1)
+                    if self._is_large(size := int((chunk.offset + len(chunk.data)) * share)):
+                        found.append((last.seq, subject, min(size, most)))
         self._large = {subject: size for _, subject, size in sorted(found)} | self._large
 
     def _running_logs(self) -> Iterator[tuple[str, RankWatch]]:
@@ -162,7 +164,7 @@ class Retention:
                 yield subjects.log(share.node, attempt.token), watch
 
     def _floods(self) -> Iterator[tuple[str, RankWatch]]:
-        return (log for log in self._running_logs() if self._is_large(sum(step.furthest for step in log[1].steps)))
+        return (log for log in self._running_logs() if self._is_large(log[1].stored_bytes + log[1].purged_bytes))
 
     def _is_large(self, size: int) -> bool:
         return self._capacity > 0 and size > self._capacity * LARGE_SHARE

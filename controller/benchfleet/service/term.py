@@ -249,8 +249,7 @@ class Term:
             self._recovered.specs.allow(decided[1])
             for fact in effects.facts:
                 if isinstance(fact, facts.AttemptEnded):
-                    self._watches.forget(fact.record.token)
-                    retention.note_end(fact.record)
+                    retention.note_end(fact.record, self._watches.forget(fact.record.token))
             await self._send(effects, replies)
 
     async def _store(self, effects: Effects) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from benchfleet.bus.chunks import continuation
 from benchfleet.diagnosis import RuleBook
 from benchfleet.metrics import MetricReader, Reading
+from benchfleet_proto.chunks import continuation
 from benchfleet_proto.messages import Exit, LogChunk
 from benchfleet_proto.record import StepRecord
 from benchfleet_proto.spec import JobSpec
@@ -50,6 +50,7 @@ class RankWatch:
         self.stored_bytes = 0
         """What its chunks take up in the stream, repeats included, up to the sequence `stored_through`."""
         self.stored_through = 0
+        self.purged_bytes = 0
         self._signature_time = 0.0
 
     @property
