@@ -1,12 +1,10 @@
-"""Running asyncio tasks fairly, and ending them for certain."""
+"""Running asyncio tasks together, and ending them for certain."""
 
 import asyncio
-import time
 from collections.abc import Coroutine
 from typing import Any
 
 AGAIN_SECONDS = 0.05
-SLICE_SECONDS = 0.003
 
 
 async def stop_tasks(*tasks: asyncio.Future[Any]) -> None:
@@ -33,15 +31,3 @@ async def run_until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
     if interrupted:
         raise asyncio.CancelledError
     done.pop().result()
-
-
-class Pace:
-    """Lets other tasks run now and then, in a loop whose input may never make it wait."""
-
-    def __init__(self) -> None:
-        self._next_pause = 0.0
-
-    async def keep(self) -> None:
-        if time.monotonic() >= self._next_pause:
-            await asyncio.sleep(0)
-            self._next_pause = time.monotonic() + SLICE_SECONDS

@@ -2,34 +2,24 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
-import nats.aio.client
 import nats.errors
-from nats.aio.client import Client
 
 from benchfleet_proto.credentials import Credentials
 from benchfleet_proto.errors import AccessError, InputError, UnreachableError
+from benchfleet_proto.nats_client import NatsClient, publish_all
 
 CONNECT_SECONDS = 4.0
 RECONNECT_WAIT_SECONDS = 0.25
 PING_SECONDS = 5
 CLOSE_SECONDS = 2.0
 
-# With its own 32 KiB, nats-py stops and restarts reading the socket four times for each chunk of a log.
-nats.aio.client.DEFAULT_BUFFER_SIZE = 512 * 1024
-# Freeing one large block tells glibc to keep blocks up to that size, rather than map fresh pages for every chunk.
-bytes(4 * 2**20)
-
 BUS_ERRORS = (nats.errors.Error, TimeoutError, OSError)
 """What any call on a connection may raise. The outcome is then unknown."""
-
-# The way that nats-py starts TLS draws this harmless warning onto stderr whenever such a connection ends.
-logging.getLogger("asyncio").addFilter(lambda record: "returning true from eof_received()" not in str(record.msg))
 
 
 def server_urls(servers: str) -> list[str]:
@@ -55,24 +45,11 @@ def without_password(url: str) -> str:
     return scheme + separator + rest.rpartition("@")[2]
 
 
-class _Client(Client):
-    """nats-py closes a socket politely before it reconnects. With a frozen or powered-off server and bytes unsent,
-    that lasts until TCP gives up, many minutes later, and no other server is tried meanwhile."""
-
-    def drop_socket(self) -> None:
-        with contextlib.suppress(AttributeError):  # No socket is open.
-            self._transport._io_writer.transport.abort()  # type: ignore[union-attr]
-
-    async def _attempt_reconnect(self) -> None:
-        self.drop_socket()
-        await super()._attempt_reconnect()
-
-
 class Connection:
     """A NATS client that reconnects for ever, unless the server closes it for good: then `closed` is set."""
 
     def __init__(self, servers: str, credentials: Credentials | None, *, name: str, inbox_prefix: str) -> None:
-        self.nats = _Client()
+        self.nats = NatsClient()
         self.closed = asyncio.Event()
         self.denied: str | None = None
         """The last permission violation. The call that caused it sees only a timeout."""
@@ -142,6 +119,11 @@ class Connection:
             self.on_error(error)
             return False
         return True
+
+    async def send_all(self, messages: Iterable[tuple[str, bytes]]) -> None:
+        """`send`, for many subjects and bodies."""
+        with contextlib.suppress(*BUS_ERRORS):
+            await publish_all(self.nats, messages)
 
     def _explain(self, error: Exception) -> UnreachableError:
         text = str(error).removeprefix("nats: ")

@@ -12,7 +12,7 @@ from benchfleet_proto import subjects
 from benchfleet_proto.errors import BenchfleetError
 from benchfleet_proto.units import MIB
 from tests.support.broker import Broker
-from tests.support.gated import WHOLE_LOG, GatedJob, on_bus
+from tests.support.gated import GatedJob, on_bus
 from tests.support.waiting import until
 
 

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Sequence
 
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.errors import NoRespondersError
 
 from benchfleet.bus import jetstream
+from benchfleet_proto.mailbox import Mailbox, Message
+from benchfleet_proto.nats_client import request_all
 
 
 class Appender:
@@ -16,27 +17,18 @@ class Appender:
     def __init__(self, nats: Client) -> None:
         self._nats = nats
         self._inbox = ""
-        self._answers: list[bytes] = []
-        self._expected = 0
-        self._complete = asyncio.Event()
+        self._answers = Mailbox()
 
-    async def append_all(self, messages: Sequence[tuple[str, bytes, dict[str, str]]]) -> None:
-        """Subjects, bodies and headers. Returns once every one is stored."""
+    async def append_all(self, messages: Sequence[tuple[str, bytes, str]]) -> None:
+        """Subjects, bodies and headers, as `request_all` takes them. Returns once every one is stored."""
         if not self._inbox:
-            self._inbox = (await self._nats.subscribe(self._nats.new_inbox(), cb=self._receive)).subject
-        self._answers, self._expected = [], len(messages)
-        self._complete.clear()
+            self._inbox = (await self._nats.subscribe(self._nats.new_inbox(), cb=self._answers.receive)).subject
+        answers: list[Message] = []
         async with asyncio.timeout(jetstream.CALL_SECONDS):
-            for subject, body, headers in messages:
-                await self._nats.publish(subject, body, self._inbox, headers)
-            if messages:
-                await self._complete.wait()
-        for answer in self._answers:
-            if not answer:
+            await request_all(self._nats, messages, self._inbox)
+            while len(answers) < len(messages):
+                answers += await self._answers.take()
+        for answer in answers:
+            if not answer.data:
                 raise NoRespondersError
-            jetstream.checked(answer)
-
-    async def _receive(self, message: Msg) -> None:
-        self._answers.append(message.data)
-        if len(self._answers) == self._expected:
-            self._complete.set()
+            jetstream.checked(answer.data)

@@ -42,10 +42,6 @@ class StoredMessage(msgspec.Struct):
     data: bytes = b""
 
 
-def is_clustered(nats: Client) -> bool:
-    return bool(nats._server_info.get("cluster"))
-
-
 async def call(nats: Client, method: str, body: object = None, timeout: float = CALL_SECONDS) -> dict[str, Any]:
     reply = await nats.request(f"$JS.API.{method}", b"" if body is None else msgspec.json.encode(body), timeout=timeout)
     return checked(reply.data)

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import msgspec
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from benchfleet.bus import jetstream
 from benchfleet_proto.connection import BUS_ERRORS
+from benchfleet_proto.mailbox import Mailbox, Message
+from benchfleet_proto.nats_client import is_clustered
 
 BATCH_MESSAGES = 48
 """At 1 MiB a message this stays under the 64 MiB at which the server cuts a client off."""
@@ -26,7 +27,7 @@ CLUSTERED_CREATE_SECONDS = (0.5,) * 6 + (1.0, 2.0, jetstream.CALL_SECONDS)
 """A cluster puts each consumer on a server picked by chance, which for minutes may be one that is dead."""
 
 
-class Stored(NamedTuple):
+class Stored(msgspec.Struct, gc=False):
     subject: str
     data: bytes
     seq: int
@@ -47,8 +48,7 @@ class StreamReader:
         self._headers_only = headers_only
         self._consumer = ""
         self._inbox: Subscription | None = None
-        self._arrived: list[Msg] = []
-        self._wake = asyncio.Event()
+        self._mailbox = Mailbox()
         self._delivered = 0
         self._asked = self._batch = 0
         self._small_in_a_row = 0
@@ -61,13 +61,17 @@ class StreamReader:
 
     async def backlog(self) -> AsyncIterator[Stored]:
         """What the stream holds now. On a NATS cluster this takes a controller's rights."""
+        async for messages in self.backlog_batches():
+            for message in messages:
+                yield message
+
+    async def backlog_batches(self) -> AsyncIterator[list[Stored]]:
         end = 0
-        if jetstream.is_clustered(self._nats):
+        if is_clustered(self._nats):
             end = (await jetstream.stream_info(self._nats, self._stream)).state.last_seq
         await self.open()
         while not self.caught_up or await self._has_unread_through(end):
-            for message in await self.read():
-                yield message
+            yield await self.read()
 
     async def _has_unread_through(self, end: int) -> bool:
         """Asks the stream's leader: the consumer may be on a replica that is behind."""
@@ -83,15 +87,15 @@ class StreamReader:
             await self._pull(inbox.subject)
         try:
             async with asyncio.timeout(PULL_SECONDS + LATE_SECONDS):
-                await self._wake.wait()
+                arrived = await self._mailbox.take()
         except TimeoutError:
             await self.close()
             return []
-        self._wake.clear()
-        arrived, self._arrived = self._arrived, []
         messages: list[Stored] = []
-        if not all(self._accept(message, messages) for message in arrived):
-            await self.close()
+        for message in arrived:
+            if not self._accept(message, messages):
+                await self.close()
+                break
         return messages
 
     async def _pull(self, inbox: str) -> None:
@@ -102,7 +106,7 @@ class StreamReader:
         await self._nats.publish(subject, msgspec.json.encode(request), inbox)
         self._asked = self._batch = request["batch"]
 
-    def _accept(self, message: Msg, messages: list[Stored]) -> bool:
+    def _accept(self, message: Message, messages: list[Stored]) -> bool:
         if not message.reply:
             expired = (message.headers or {}).get("Status") == "408"
             self.caught_up |= expired and self._asked == self._batch
@@ -112,7 +116,7 @@ class StreamReader:
         seq, delivered, nanoseconds, pending = map(int, tokens[5:9] if len(tokens) == 9 else tokens[7:11])
         if delivered != self._delivered + 1:
             return False
-        self._delivered, self._asked = delivered, max(self._asked - 1, 0)
+        self._delivered, self._asked = delivered, self._asked and self._asked - 1
         self.next_seq, self.caught_up = seq + 1, not pending
         self._small_in_a_row = self._small_in_a_row + 1 if len(message.data) <= SMALL_MESSAGE_BYTES else 0
         messages.append(Stored(message.subject, message.data, seq, nanoseconds / 1e9, message.headers))
@@ -122,23 +126,15 @@ class StreamReader:
         if self._inbox:
             return self._inbox
         *quick, last = CLUSTERED_CREATE_SECONDS
-        for seconds in quick if jetstream.is_clustered(self._nats) else ():
+        for seconds in quick if is_clustered(self._nats) else ():
             with contextlib.suppress(TimeoutError):
                 info = await self._create(seconds)
                 break
         else:
             info = await self._create(last)
-        name = self._consumer
-
-        async def receive(message: Msg) -> None:
-            if self._consumer == name:
-                self._arrived.append(message)
-                self._wake.set()
-
-        self._arrived, self._delivered, self._asked = [], 0, 0
-        self._wake.clear()
+        self._mailbox, self._delivered, self._asked = Mailbox(), 0, 0
         self.caught_up = not info["num_pending"]
-        self._inbox = await self._nats.subscribe(self._nats.new_inbox(), cb=receive)
+        self._inbox = await self._nats.subscribe(self._nats.new_inbox(), cb=self._mailbox.receive)
         return self._inbox
 
     async def _create(self, timeout: float) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from typing import Self
 
-from benchfleet.bus.jetstream import JetStreamError, is_clustered
+from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.bus.reader import Stored, StreamReader
 from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
 from benchfleet_proto import subjects
@@ -14,6 +14,7 @@ from benchfleet_proto.chunks import continuation, decode_chunk
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import AccessError, UnreachableError
 from benchfleet_proto.messages import MALFORMED
+from benchfleet_proto.nats_client import is_clustered
 from benchfleet_proto.record import AttemptRecord
 from benchfleet_proto.units import MIB
 

@@ -51,9 +51,14 @@ class Core:
     def hear_beat(self, node: str, beat: Heartbeat) -> None:
         self.liveness.hear_beat(node, beat)
 
-    def hear_report(self, name: str, session: str, sequence: int) -> None:
-        if (node := self.state.fleet.nodes.get(name)) and node.session == session:
-            node.sequence = max(node.sequence, sequence)
+    def hear_report(self, name: str, session: str, sequence: int) -> bool:
+        """False if another agent has the name. Should this one win it, it says everything again."""
+        node = self.state.fleet.nodes.get(name)
+        if node is None or node.session is None:
+            return True
+        if node.session == session and sequence > node.sequence:
+            node.sequence = sequence
+        return node.session == session
 
     def running(self, name: str, token: str) -> tuple[Attempt, int] | None:
         """The attempt and its rank on that node, unless it is over or was never there."""

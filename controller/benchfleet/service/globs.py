@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
-from fnmatch import fnmatchcase
 
-from benchfleet.scheduler.core import Core
-from benchfleet.scheduler.fleet import Node
+from benchfleet.scheduler.fleet import Node, is_named
+from benchfleet.service.gate import Gate
 from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import ExpandGlob, GlobResult
@@ -20,9 +18,8 @@ ASK_AGAIN_SECONDS = 1.0
 
 
 class Globs:
-    def __init__(self, core: Core, touch: Callable[[], None]) -> None:
-        self._core = core
-        self._touch = touch
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
         self._waiting: dict[str, asyncio.Future[GlobResult]] = {}
 
     async def expand(self, request: api.Glob) -> list[str]:
@@ -37,8 +34,8 @@ class Globs:
                         "see `benchfleet nodes`"
                     )
                 if node:
-                    self._touch()
-                    self._core.context.order(node, ExpandGlob(token, request.pattern))
+                    self._gate.touch()
+                    self._gate.core.context.order(node, ExpandGlob(token, request.pattern))
                 await asyncio.wait([answer], timeout=ASK_AGAIN_SECONDS)
         finally:
             del self._waiting[token]
@@ -51,6 +48,6 @@ class Globs:
             self._waiting[result.token].set_result(result)
 
     def _choose(self, pattern: str) -> Node | None:
-        nodes = self._core.state.fleet.nodes
-        matches = (nodes[name] for name in sorted(nodes) if fnmatchcase(name.lower(), pattern.lower()))
+        nodes = self._gate.core.state.fleet.nodes
+        matches = (nodes[name] for name in sorted(nodes) if is_named(name, (pattern,)))
         return next((node for node in matches if node.session and not node.lost), None)

@@ -1,6 +1,8 @@
 """Finished jobs and past submissions, in SQLite. The streams are the truth: this file can be deleted at any time."""
 
+import contextlib
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,12 +19,16 @@ from benchfleet_proto.record import JobRecord
 
 FILE_NAME = "index-1.sqlite"
 """A release that changes the tables changes this name, and so rebuilds."""
-ROWS_PER_COMMIT = 2000
+ROWS_PER_BATCH = 2000
+BUSY_ROWS = 8
+BUSY_COMMIT_SECONDS = 2.0
+"""Jobs end out of order, so nearly each dirties a page of its own. Batches of that many rows share a later commit."""
 
 _TABLES = """
 PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA cache_size = -16384;
 CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, ended_at TEXT, record BLOB);
 CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (ended_at);
 CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (name);
@@ -49,6 +55,9 @@ class _StoredSpec(msgspec.Struct):
     submitted: Submitted
 
 
+_decode_key = msgspec.json.Decoder(_JobKey).decode
+
+
 def pack_submission(submitted: Submitted) -> bytes:
     """As the specs stream stores it."""
     return zlib.compress(msgspec.msgpack.encode(_StoredSpec(FORMAT_VERSION, submitted)), 1)
@@ -61,6 +70,7 @@ def _unpack_submission(body: bytes) -> Submitted:
 class Index:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
+        self._commit_due = 0.0
         try:
             self._db = self._open()
         except sqlite3.DatabaseError:
@@ -73,6 +83,8 @@ class Index:
         self._db = self._open()
 
     def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self._db.commit()
         self._db.close()
 
     async def catch_up(self, nats: Client) -> None:
@@ -90,30 +102,36 @@ class Index:
                 async for message in reader.backlog():
                     if subjects.NUMBER_HEADER in (message.headers or {}):
                         bodies.append(message.data)
-                    if len(bodies) == ROWS_PER_COMMIT:
+                    if len(bodies) == ROWS_PER_BATCH:
                         self.add(stream, bodies, message.seq)
                         bodies = []
                 self.add(stream, bodies, reader.next_seq - 1)
 
     def add(self, stream: str, bodies: Sequence[bytes], last_seq: int) -> None:
-        with self._db:
-            for body in bodies:
-                try:
-                    if stream == subjects.RESULTS_STREAM:
-                        key = msgspec.json.decode(body, type=_JobKey)
-                        self._db.execute(
-                            "REPLACE INTO jobs VALUES (?, ?, ?, ?)", [key.id, key.name, key.ended_at, body]
-                        )
-                        for attempt in msgspec.json.decode(body, type=JobRecord).attempts if key.imported_from else ():
-                            source = [key.id, key.name, key.imported_from, attempt.token]
-                            self._db.execute("REPLACE INTO imports VALUES (?, ?, ?, ?)", source)
-                    else:
-                        found = _unpack_submission(body)
-                        row = [found.id, found.count, found.spec.name, found.origin.owner, body]
-                        self._db.execute("REPLACE INTO submissions VALUES (?, ?, ?, ?, ?)", row)
-                except (msgspec.MsgspecError, zlib.error, OverflowError) as error:
-                    log.warning("stored_message_skipped", stream=stream, error=str(error))
-            self._db.execute("UPDATE positions SET seq = ? WHERE stream = ?", [last_seq, stream])
+        """What is not committed yet is seen all the same, and after a crash is read from the stream again."""
+        is_result = stream == subjects.RESULTS_STREAM
+        add_row = self._add_job if is_result else self._add_submission
+        for body in bodies:
+            try:
+                add_row(body)
+            except (msgspec.MsgspecError, zlib.error, OverflowError) as error:
+                log.warning("stored_message_skipped", stream=stream, error=str(error))
+        self._db.execute("UPDATE positions SET seq = ? WHERE stream = ?", [last_seq, stream])
+        if not is_result or len(bodies) < BUSY_ROWS or time.monotonic() >= self._commit_due:
+            self._db.commit()
+            self._commit_due = time.monotonic() + BUSY_COMMIT_SECONDS
+
+    def _add_job(self, body: bytes) -> None:
+        key = _decode_key(body)
+        self._db.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?)", (key.id, key.name, key.ended_at, body))
+        for attempt in msgspec.json.decode(body, type=JobRecord).attempts if key.imported_from else ():
+            source = [key.id, key.name, key.imported_from, attempt.token]
+            self._db.execute("REPLACE INTO imports VALUES (?, ?, ?, ?)", source)
+
+    def _add_submission(self, body: bytes) -> None:
+        found = _unpack_submission(body)
+        row = [found.id, found.count, found.spec.name, found.origin.owner, body]
+        self._db.execute("REPLACE INTO submissions VALUES (?, ?, ?, ?, ?)", row)
 
     def highest_id(self) -> int:
         (job,) = self._db.execute("SELECT max(id) FROM jobs").fetchone()

@@ -1,7 +1,6 @@
 """Reading logs as they arrive, and holding a rank's exit back until its log is whole."""
 
 import asyncio
-from collections.abc import Callable
 
 import msgspec
 from nats.aio.client import Client
@@ -9,11 +8,12 @@ from nats.aio.client import Client
 from benchfleet.bus.reader import Stored, StreamReader
 from benchfleet.diagnosis import RuleBook
 from benchfleet.scheduler.attempts import Verdict
-from benchfleet.scheduler.core import Core
 from benchfleet.scheduler.jobs import Attempt
+from benchfleet.service import validation
+from benchfleet.service.gate import Gate
 from benchfleet.service.judge import judge
 from benchfleet.service.watch import RankWatch
-from benchfleet.tasks import Pace, run_until_one_ends
+from benchfleet.tasks import run_until_one_ends
 from benchfleet_proto import subjects
 from benchfleet_proto.chunks import decode_chunk
 from benchfleet_proto.errors import InputError
@@ -59,18 +59,18 @@ class LogWatches:
 
 
 class LogIntake:
-    def __init__(
-        self, nats: Client, core: Core, watches: LogWatches, touch: Callable[[], None], drop: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, nats: Client, gate: Gate, watches: LogWatches) -> None:
         self.bytes_read = 0
         self._nats = nats
-        self._core = core
+        self._gate, self._core = gate, gate.core
         self._watches = watches
-        self._touch = touch
-        self._drop = drop
-        self._pace = Pace()
+        self._follower: StreamReader | None = None
         self._to_reread: dict[tuple[str, str], None] = {}
         self._reread_wanted = asyncio.Event()
+
+    @property
+    def is_caught_up(self) -> bool:
+        return bool(self._follower and self._follower.caught_up) and not self._to_reread
 
     async def run(self, start: int) -> None:
         """One reader follows the whole stream. What was stored before `start` is read attempt by attempt."""
@@ -83,12 +83,10 @@ class LogIntake:
         await run_until_one_ends(self._follow(start), *(self._keep_rereading() for _ in range(PARALLEL_REREADS)))
 
     async def _follow(self, start: int) -> None:
-        async with StreamReader(self._nats, subjects.LOGS_STREAM, f"{subjects.LOGS}.>", start) as reader:
+        async with StreamReader(self._nats, subjects.LOGS_STREAM, f"{subjects.LOGS}.>", start) as self._follower:
             while True:
-                for message in await reader.read():
-                    self.bytes_read += len(message.data)
-                    await self._take(message, live=True)
-                    self._watches.followed_through = message.seq
+                if messages := await self._follower.read():
+                    await self._gate.admit(messages, self._take_live)
 
     def reread(self, node: str, token: str) -> None:
         self._to_reread[node, token] = None
@@ -96,15 +94,17 @@ class LogIntake:
 
     def hear_exit(self, node: str, report: Exit) -> None:
         """Agents repeat an exit with every beat, so each repeat is a moment to look after a log that is short."""
-        if (watch := self._watch(node, report.token)) is None:
+        if (running := self._core.running(node, report.token)) is None:
             self._core.rank_ended(node, report)
             return
-        now = self._core.state.now
+        attempt, rank = running
+        validation.check_exit(report, attempt)
+        watch, now = self._watches.of(attempt)[rank], self._core.state.now
         if watch.exit is None:
             watch.progressed = now
         watch.exit = report
         patience = BLOCKED_LOG_SECONDS if report.log_blocked and self._watches.stream_is_full else MISSING_LOG_SECONDS
-        if not watch.lacks(report.steps) or now - watch.progressed > patience:
+        if watch.has_all(report.steps) or now - watch.progressed > patience:
             self._core.rank_ended(node, report)
         elif now - watch.progressed >= LATE_LOG_SECONDS:
             self.reread(node, report.token)
@@ -113,28 +113,27 @@ class LogIntake:
         found = self._core.running(node, token)
         return self._watches.of(found[0])[found[1]] if found else None
 
-    async def _take(self, message: Stored, live: bool) -> None:
+    def _take_live(self, message: Stored) -> None:
+        self.bytes_read += len(message.data)
+        self._watches.followed_through = message.seq
+        self._take(message, live=True)
+
+    def _take(self, message: Stored, live: bool = False) -> None:
         node, token = subjects.sender(message.subject), message.subject.rpartition(".")[2]
         if (watch := self._watch(node, token)) is None:
             return
         if live or watch.inherited:
             watch.stored_bytes += len(message.data) + len(message.subject) + STORED_OVERHEAD_BYTES
             watch.stored_through = max(watch.stored_through, message.seq)
-        try:
-            chunk = decode_chunk(message.data)
-            if chunk.step >= len(watch.steps):
-                raise msgspec.ValidationError(f"there is no step {chunk.step}")
-        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-            self._drop(message.subject, str(error))
-            return
-        self._touch()
+        chunk = decode_chunk(message.data)
+        if chunk.step >= len(watch.steps):
+            raise msgspec.ValidationError(f"there is no step {chunk.step}")
         if watch.feed(chunk, message.time, self._core.state.now):
             self._core.suspect_hang(node, token, sum(watch.lengths))
-        if watch.exit and not watch.lacks(watch.exit.steps):
+        if watch.exit and watch.has_all(watch.exit.steps):
             self._core.rank_ended(node, watch.exit)
         elif live and chunk.offset > watch.steps[chunk.step].length:
             self.reread(node, token)
-        await self._pace.keep()
 
     async def _keep_rereading(self) -> None:
         while True:
@@ -153,13 +152,13 @@ class LogIntake:
         async with StreamReader(
             self._nats, subjects.LOGS_STREAM, subjects.log(node, token), watch.reread_from
         ) as reader:
-            async for message in reader.backlog():
-                await self._take(message, live=False)
+            async for messages in reader.backlog_batches():
+                await self._gate.admit(messages, self._take)
             watch.reread_from = reader.next_seq
         watch.rereading = watch.inherited = False
-        self._touch()
+        self._gate.touch()
         now = self._core.state.now
-        short = watch.exit and not watch.exit.log_blocked and watch.lacks(watch.exit.steps)
+        short = watch.exit and not watch.exit.log_blocked and not watch.has_all(watch.exit.steps)
         settled = (node, token) not in self._to_reread and self._watch(node, token)
         if settled and (watch.has_gap or short) and now - watch.asked_again >= ASK_AGAIN_SECONDS:
             watch.asked_again = now

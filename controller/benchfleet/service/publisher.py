@@ -23,7 +23,7 @@ from benchfleet_proto.units import MIB
 MAX_IN_FLIGHT = 256
 MAX_BYTES_IN_FLIGHT = 4 * MIB
 GATHER_SECONDS = 0.02
-"""After a batch, so that results which come quickly share a write and a commit of the index. A lone one never waits."""
+"""After a batch, so that results which come quickly share a write. A lone one never waits."""
 TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
 """A number is stored at most `MAX_IN_FLIGHT` out of order, so the latest of them are all among this many."""
 
@@ -88,29 +88,25 @@ class Publisher(Generic[T]):
             self._wake.clear()
             while self._journalled > self._backlog.stored:
                 messages, through = self._next_messages()
-                await appender.append_all(
-                    [
-                        (subject, body, self._headers(offset, number))
-                        for offset, (number, subject, body) in enumerate(messages)
-                    ]
-                )
+                await appender.append_all(messages)
                 self._last_seq += len(messages)
-                self._index.add(self._stream, [body for _, _, body in messages], self._last_seq)
+                self._index.add(self._stream, [body for _, body, _ in messages], self._last_seq)
                 on_stored(self._backlog.drop_through(through))
                 if self._journalled - self._backlog.stored < MAX_IN_FLIGHT:
                     await asyncio.sleep(GATHER_SECONDS)
 
-    def _next_messages(self) -> tuple[list[tuple[int, str, bytes]], int]:
-        """Numbers, subjects and bodies, and the number up to which they leave nothing out."""
-        messages, size, number = [], 0, self._backlog.stored
+    def _next_messages(self) -> tuple[list[tuple[str, bytes, str]], int]:
+        """Subjects, bodies and headers, and the number up to which they leave nothing out."""
+        messages: list[tuple[str, bytes, str]] = []
+        size, number = 0, self._backlog.stored
         for item in islice(self._backlog.items, min(MAX_IN_FLIGHT, self._journalled - number)):
             number += 1
             if number not in self._present:
-                messages.append((number, *self._encode(item)))
-                size += len(messages[-1][2])
+                subject, body = self._encode(item)
+                expected = self._last_seq + len(messages)
+                headers = f"{NUMBER_HEADER}: {self._cluster}:{number}\r\nNats-Expected-Last-Sequence: {expected}"
+                messages.append((subject, body, headers))
+                size += len(body)
             if size > MAX_BYTES_IN_FLIGHT:
                 break
         return messages, number
-
-    def _headers(self, offset: int, number: int) -> dict[str, str]:
-        return {NUMBER_HEADER: f"{self._cluster}:{number}", "Nats-Expected-Last-Sequence": str(self._last_seq + offset)}

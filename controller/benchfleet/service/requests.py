@@ -9,8 +9,6 @@ from msgspec.structs import replace
 
 from benchfleet import ranges
 from benchfleet.diagnosis import RuleBook
-from benchfleet.jobfile import validate_spec
-from benchfleet.metrics import check_patterns
 from benchfleet.scheduler import submissions
 from benchfleet.scheduler.core import Core
 from benchfleet.scheduler.expansion import jobs_of
@@ -20,9 +18,9 @@ from benchfleet.service.history import History
 from benchfleet.service.importing import Imports, is_import
 from benchfleet.service.journal import Journal
 from benchfleet.service.overview import Overviews
+from benchfleet.service.validation import check_spec
 from benchfleet_proto import __version__, api
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.spec import JobSpec, Matrix, Params
 from benchfleet_proto.units import KIB
 
 PAGE_BYTES = 384 * KIB
@@ -35,14 +33,6 @@ class _RawPage(msgspec.Struct):
 
     records: list[msgspec.Raw]
     more: bool
-
-
-def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> None:
-    """With `params`, the spec is that of one cell, as agents get it."""
-    validate_spec(replace(spec, matrix=Matrix(axes={"cell": [params]})) if params else spec)
-    check_patterns(spec.metrics)
-    if spec.rules or spec.actions:
-        book.extended(spec.rules, spec.actions)
 
 
 class Requests:

@@ -34,9 +34,9 @@ log = structlog.get_logger()
 
 
 class Retention:
-    def __init__(self, nats: Client, capacity: int, running: Mapping[str, Attempt], watches: LogWatches) -> None:
+    def __init__(self, nats: Client, running: Mapping[str, Attempt], watches: LogWatches) -> None:
+        self.capacity = 0
         self._nats = nats
-        self._capacity = capacity
         self._running = running
         self._watches = watches
         self._large: dict[str, int] = {}
@@ -65,18 +65,18 @@ class Retention:
         """False if it is to be tried again soon."""
         info = await jetstream.stream_info(self._nats, subjects.LOGS_STREAM)
         # An operator may change the limit at any time, or lift it.
-        state, self._capacity = info.state, info.config["max_bytes"]
-        self._watches.stream_is_full = 0 < self._capacity * NEARLY_FULL < state.bytes + MAX_CHUNK_BYTES
-        if self._capacity <= 0 or state.bytes <= self._capacity * (LOW_WATER if self._evicting else HIGH_WATER):
+        state, self.capacity = info.state, info.config["max_bytes"]
+        self._watches.stream_is_full = 0 < self.capacity * NEARLY_FULL < state.bytes + MAX_CHUNK_BYTES
+        if self.capacity <= 0 or state.bytes <= self.capacity * (LOW_WATER if self._evicting else HIGH_WATER):
             self._evicting = False
             return True
         if not self._surveyed:
             await self._survey()
-        purged = await self._purge_large(state.bytes - self._capacity * NEARLY_FULL)
+        purged = await self._purge_large(state.bytes - self.capacity * NEARLY_FULL)
         purged += await self._purge_oldest()
         if purged:
             log.info("logs_purged", count=purged)
-        return not self._evicting and state.bytes <= self._capacity * NEARLY_FULL
+        return not self._evicting and state.bytes <= self.capacity * NEARLY_FULL
 
     async def _purge_large(self, excess: float) -> int:
         purged = 0
@@ -110,7 +110,7 @@ class Retention:
         for _ in range(IDLE_CHECKS):
             if await self._is_read_through(state.last_seq):
                 large = sum(self._large.values()) + sum(watch.stored_bytes for _, watch in self._floods())
-                return (state.bytes - large) / self._capacity
+                return (state.bytes - large) / self.capacity
             await asyncio.sleep(CHECK_SECONDS / IDLE_CHECKS)
         return None
 
@@ -167,7 +167,7 @@ class Retention:
         return (log for log in self._running_logs() if self._is_large(log[1].stored_bytes + log[1].purged_bytes))
 
     def _is_large(self, size: int) -> bool:
-        return self._capacity > 0 and size > self._capacity * LARGE_SHARE
+        return self.capacity > 0 and size > self.capacity * LARGE_SHARE
 
     def _runs(self, subject: str) -> bool:
         return subject.rpartition(".")[2] in self._running

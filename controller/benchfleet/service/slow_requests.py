@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from msgspec.structs import replace
 from nats.aio.client import Client
 
 from benchfleet.bus.jetstream import JetStreamError
-from benchfleet.scheduler.core import Core
 from benchfleet.service.file_store import FileStore
+from benchfleet.service.gate import Gate
 from benchfleet.service.globs import Globs
 from benchfleet.service.index import Index
 from benchfleet.service.requests import Requests
@@ -26,18 +25,10 @@ Slow = api.Submit | api.ReserveFiles | api.Glob
 
 
 class SlowRequests:
-    def __init__(
-        self,
-        nats: Client,
-        core: Core,
-        index: Index,
-        requests: Requests,
-        touch: Callable[[], None],
-        reply: Callable[[str, api.Reply[object]], None],
-    ) -> None:
-        self.files = FileStore(nats, core.state)
-        self.globs = Globs(core, touch)
-        self._core, self._index, self._requests, self._touch, self._reply = core, index, requests, touch, reply
+    def __init__(self, nats: Client, gate: Gate, index: Index, requests: Requests) -> None:
+        self.files = FileStore(nats, gate.core.state)
+        self.globs = Globs(gate)
+        self._gate, self._state, self._index, self._requests = gate, gate.core.state, index, requests
         self._queue: asyncio.Queue[tuple[bytes, Slow]] = asyncio.Queue()
         self._inboxes: dict[bytes, list[str]] = {}
         """By request. A client asks again while it waits, and only its latest inbox still listens."""
@@ -66,7 +57,7 @@ class SlowRequests:
                     reply = api.Reply(error=str(error))
             for inbox in self._inboxes.pop(body):
                 if reply:
-                    self._reply(inbox, reply)
+                    self._gate.reply(inbox, reply)
 
     async def _answer(self, request: Slow) -> object:
         if isinstance(request, api.ReserveFiles):
@@ -76,7 +67,7 @@ class SlowRequests:
         async with self._resuming:
             if receipt := self._requests.repeated(request.key):
                 return receipt
-            self._touch()
-            submitted = await resumed(self._core.state, self._index, self._requests.draft(request), request.rerun)
-            self._touch()
-            return self._requests.accept(replace(submitted, id=self._core.state.next_id), request.dry_run)
+            self._gate.touch()
+            submitted = await resumed(self._state, self._index, self._requests.draft(request), request.rerun)
+            self._gate.touch()
+            return self._requests.accept(replace(submitted, id=self._state.next_id), request.dry_run)

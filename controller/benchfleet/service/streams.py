@@ -11,6 +11,7 @@ from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.service.settings import DEFAULT_LOG_STORAGE_BYTES, Settings
 from benchfleet_proto import subjects
 from benchfleet_proto.errors import InputError, UnreachableError
+from benchfleet_proto.nats_client import is_clustered
 from benchfleet_proto.units import MIB, format_size
 
 LEASE_STREAM = f"KV_{subjects.LEASE_BUCKET}"
@@ -66,7 +67,7 @@ async def _ensure(client: Client, name: str, config: dict[str, Any], chosen: dic
         if existing | chosen != existing:
             await jetstream.call(client, f"STREAM.UPDATE.{name}", existing | chosen)
         return
-    defaults = {"name": name, "storage": "file", "num_replicas": 3 if jetstream.is_clustered(client) else 1}
+    defaults = {"name": name, "storage": "file", "num_replicas": 3 if is_clustered(client) else 1}
     if "discard" in config and "max_bytes" not in chosen:
         defaults["max_bytes"] = await spare_room(client)
     try:

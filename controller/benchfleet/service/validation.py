@@ -1,12 +1,17 @@
-"""Checks on agents' messages beyond their types, so that the core sees only what makes sense."""
+"""Checks on specs and on agents' messages beyond their types, so that the core sees only what makes sense."""
 
 import math
 
 from msgspec import ValidationError, json
+from msgspec.structs import replace
 
+from benchfleet.diagnosis import RuleBook
+from benchfleet.jobfile import validate_spec
+from benchfleet.metrics import check_patterns
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.messages import Condition, Exit, Heartbeat
+from benchfleet_proto.spec import JobSpec, Matrix, Params
 from benchfleet_proto.topology import link_rank
 from benchfleet_proto.units import KIB, format_size
 
@@ -18,6 +23,14 @@ MAX_COUNTER = 10**14
 """The controller counts on from a beat's epoch and job id, so they must leave room."""
 
 _NO_CONDITION = Condition()
+
+
+def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> None:
+    """With `params`, the spec is that of one cell, as agents get it."""
+    validate_spec(replace(spec, matrix=Matrix(axes={"cell": [params]})) if params else spec)
+    check_patterns(spec.metrics)
+    if spec.rules or spec.actions:
+        book.extended(spec.rules, spec.actions)
 
 
 def check_beat(beat: Heartbeat) -> None:
@@ -46,14 +59,20 @@ def check_beat(beat: Heartbeat) -> None:
 
 def check_exit(report: Exit, attempt: Attempt) -> None:
     # JSON has no NaN, so the job's record could not be read back.
-    if not all(math.isfinite(seconds) for seconds in (report.seconds, *(step.seconds for step in report.steps))):
+    seconds = report.seconds
+    for step in report.steps:
+        seconds += step.seconds
+    if not math.isfinite(seconds):
         raise ValidationError("a duration is not a finite number")
     if report.steps and len(report.steps) != len(attempt.job.spec.steps):
         raise ValidationError("the exit does not list the job's steps")
     if report.failed_step is not None and report.failed_step >= len(report.steps):
         raise ValidationError("the failed step is not among the steps")
-    if len(report.evidence) > MAX_EVIDENCE or any(item.category not in DEFAULT_ACTIONS for item in report.evidence):
-        raise ValidationError("the host evidence is too long, or has an unknown category")
+    if len(report.evidence) > MAX_EVIDENCE:
+        raise ValidationError("the host evidence is too long")
+    for evidence in report.evidence:
+        if evidence.category not in DEFAULT_ACTIONS:
+            raise ValidationError("the host evidence has an unknown category")
 
 
 def _check_size(name: str, value: object, limit: int) -> None:

@@ -61,9 +61,12 @@ class RankWatch:
     def has_gap(self) -> bool:
         return any(step.furthest > step.length for step in self.steps)
 
-    def lacks(self, steps: Sequence[StepRecord]) -> int:
-        """How many bytes of the final lengths are still to come."""
-        return sum(max(final.log_bytes - step.length, 0) for final, step in zip(steps, self.steps, strict=False))
+    def has_all(self, steps: Sequence[StepRecord]) -> bool:
+        """Of their final lengths."""
+        for position, final in enumerate(steps):  # noqa: SIM110
+            if self.steps[position].length < final.log_bytes:
+                return False
+        return True
 
     def feed(self, chunk: LogChunk, stored_at: float, now: float) -> bool:
         """True if silence from here on would mean a hang."""
