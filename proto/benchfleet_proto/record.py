@@ -12,6 +12,8 @@ from benchfleet_proto.spec import Params
 from benchfleet_proto.telemetry import GpuTelemetry
 
 MAX_RECORD_BYTES = 512 * 1024
+OWN_TOOL = "benchfleet"
+"""The `tool` of the metrics that no benchmark printed: time, memory and energy."""
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")

@@ -2,7 +2,6 @@
 
 import threading
 import tomllib
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
@@ -80,15 +79,17 @@ class Builtin:
         )
         self._scratch_in_use = threading.Lock()
 
-    def search(self, lines: bytes) -> Iterator[tuple[int, int, Rule]]:
+    def search(self, lines: bytes) -> list[tuple[int, int, Rule]]:
         """The start, the end and the rule of each line that matches one. Every line ends with a line feed."""
         known: dict[bytes, Rule | None] = {}
+        matches = []
         for start, end, words in self._candidates(lines):
             line = lines[start:end]
             if line not in known:
                 known[line] = self._first_match(line, words)
             if rule := known[line]:
-                yield start, end, rule
+                matches.append((start, end, rule))
+        return matches
 
     def _candidates(self, lines: bytes) -> list[tuple[int, int, set[int]]]:
         found: list[tuple[int, int, set[int]]] = []

@@ -6,6 +6,7 @@ MAX_LINE_BYTES = 16 * 1024
 OVERLAP_BYTES = 512
 """A longer line is read in pieces that overlap, so that no signature falls between two."""
 
+_ESCAPE = 0x1B
 _STRETCH_BYTES = 2048
 _SHORT_LINE_BYTES = 32
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([0-~]|\][^\x07\x1b\r\n]{0,512}(?:\x07|\x1b\\))")
@@ -13,6 +14,8 @@ _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([0-~]|\][^\
 
 def split_off_lines(data: bytes) -> tuple[bytes, bytes]:
     """The finished lines, and the unfinished rest. A carriage return ends a line, as progress bars need."""
+    if len(data) <= MAX_LINE_BYTES and data.endswith(b"\n"):
+        return data, b""
     pieces = []
     copied = start = 0
     while True:
@@ -36,11 +39,13 @@ def count_lines(lines: bytes) -> int:
 
 
 def without_terminal_codes(lines: bytes) -> bytes:
+    if _ESCAPE not in lines:
+        return lines
     # `find` is many times quicker than the expression, so that sees only the stretches that hold a code.
     pieces: list[bytes | memoryview] = []
     done = 0
-    while (start := lines.find(b"\x1b", done)) >= 0:
+    while (start := lines.find(_ESCAPE, done)) >= 0:
         end = lines.find(b"\n", start + _STRETCH_BYTES) + 1 or len(lines)
         pieces += memoryview(lines)[done:start], _TERMINAL_CODE.sub(b"", lines[start:end])
         done = end
-    return b"".join([*pieces, memoryview(lines)[done:]]) if pieces else lines
+    return b"".join([*pieces, memoryview(lines)[done:]])

@@ -10,6 +10,7 @@ from benchfleet.diagnosis.tally import OUTLIVED, Sighting, Tally
 
 MAX_EVIDENCE_CHARS = 500
 _EVIDENCE_LEAD_BYTES = 120
+_RETURN = ord("\r")
 _BUILTIN_BLOCK_BYTES = 256 * 1024
 
 
@@ -36,7 +37,8 @@ class Scanner:
                 self._read(lines, self._tally)
 
     def finish(self) -> None:
-        self._tally, self._rest = self.tally, b""
+        if self._rest:
+            self._tally, self._rest = self.tally, b""
 
     @property
     def tally(self) -> Tally:
@@ -66,7 +68,7 @@ class Scanner:
 
     def _read(self, raw: bytes, tally: Tally) -> None:
         numbered = without_terminal_codes(raw)
-        lines = numbered.replace(b"\r", b"\n") if b"\r" in numbered else numbered
+        lines = numbered.replace(b"\r", b"\n") if _RETURN in numbered else numbered
         counted = read = 0
         last_failure = b""
         for start, end, rule in self._search(lines):
@@ -90,24 +92,22 @@ class Scanner:
             tally.handled = False
             if rule.unrecoverable or tally.watched_lines:
                 tally.watch_after(rule)
-        self._count_work(lines, read, len(lines), last_failure, tally)
+        if tally.matches:
+            self._count_work(lines, read, len(lines), last_failure, tally)
         tally.lines += count_lines(numbered[counted:])
 
     def _search(self, lines: bytes) -> Iterable[tuple[int, int, Rule]]:
         found = self._builtin.search(lines)
-        if not (custom := self._search_custom(lines)):
+        if self._custom is None:
+            return found
+        custom, self._allowance = self._custom.search(lines, self._allowance)
+        if self._allowance < 0:
+            self._custom, self.dropped_custom_rules = None, True
+        if not custom:
             return found
         by_start = {match[0]: match for match in (*found, *custom)}
         harmless = {start for start, _, rule in custom if rule.category == "none"}
         return [match for start, match in sorted(by_start.items()) if start not in harmless]
-
-    def _search_custom(self, lines: bytes) -> list[tuple[int, int, Rule]]:
-        if self._custom is None:
-            return []
-        found, self._allowance = self._custom.search(lines, self._allowance)
-        if self._allowance < 0:
-            self._custom, self.dropped_custom_rules = None, True
-        return found
 
     def _count_work(self, lines: bytes, start: int, end: int, last_failure: bytes, tally: Tally) -> None:
         known = self._builtin

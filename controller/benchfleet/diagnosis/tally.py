@@ -1,7 +1,9 @@
 """What one log has shown so far: the failures in it, and how much work followed each."""
 
-from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from benchfleet.diagnosis.rule import Rule, Strength
 
@@ -13,8 +15,7 @@ MAX_WATCHED_LINES = 1000
 """Ordinary lines are looked for only so far past the signature, as each line costs a call."""
 
 
-@dataclass(slots=True)
-class Sighting:
+class Sighting(Struct):
     """The lines that matched one rule. `line` and `evidence` are of the first that the run has not outlived."""
 
     line: int
@@ -24,9 +25,8 @@ class Sighting:
     work_before_last: int = 0
 
 
-@dataclass(slots=True)
-class Tally:
-    sightings: dict[Rule, Sighting] = field(default_factory=dict)
+class Tally(Struct):
+    sightings: dict[Rule, Sighting] = {}
     lines: int = 0
     matches: int = 0
     work: int = 0

@@ -1,11 +1,14 @@
 """From bytes in any pieces to clean lines, with the same lines however the bytes were split."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 MAX_LINE_BYTES = 64 * 1024
 """The rest of a longer line is not read."""
 
+_NO_BREAK_SPACE = "\xa0".encode()
+"""Output that was pasted from a web page has them."""
+_ESCAPE = 0x1B
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[()][0-9A-B])")
 # Open MPI tags each write, so a row that is printed in parts has tags inside it too.
 _MPI_TAG = re.compile(r"(?:\[[\w.,:@-]{1,80}+\]){1,2}<std(?:out|err)>:")
@@ -34,7 +37,12 @@ class LineBlocks:
     def is_mid_line(self) -> bool:
         return bool(self._unfinished)
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: bytes) -> Iterable[bytes]:
+        if not self._unfinished and len(data) <= MAX_LINE_BYTES and data.endswith(b"\n"):
+            return (_cleaned(data.replace(b"\r", b"\n")),)
+        return self._cut(data)
+
+    def _cut(self, data: bytes) -> Iterator[bytes]:
         # No line inside a piece of this size can be too long, so only a line that spans pieces needs measuring.
         for offset in range(0, len(data), MAX_LINE_BYTES):
             piece = data[offset : offset + MAX_LINE_BYTES].replace(b"\r", b"\n")
@@ -46,9 +54,13 @@ class LineBlocks:
             end = piece.rfind(b"\n") + 1
             block = b"".join((self._unfinished, piece[: min(first, room)], memoryview(piece)[first:end]))
             self._unfinished = bytearray(piece[end:])
-            if b"\xa0" in block:  # Output that was pasted from a web page has no-break spaces.
-                block = block.replace(b"\xc2\xa0", b" ")
-            yield _TERMINAL_CODE.sub(b"", block) if b"\x1b" in block else block
+            yield _cleaned(block)
+
+
+def _cleaned(block: bytes) -> bytes:
+    if _NO_BREAK_SPACE[-1] in block:
+        block = block.replace(_NO_BREAK_SPACE, b" ")
+    return _TERMINAL_CODE.sub(b"", block) if _ESCAPE in block else block
 
 
 def decode(line: bytes) -> str:

@@ -3,9 +3,11 @@
 Whole blocks are searched for triggers, and Python sees only the lines that hold one, or that a parser follows.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from benchfleet.metrics.lines import MAX_LINE_BYTES, LineBlocks, decode, without_prefix
 from benchfleet.metrics.parser import Parser
@@ -13,6 +15,9 @@ from benchfleet.metrics.patterns import Declared, declare, find_declared
 from benchfleet.metrics.reading import MAX_METRIC_BYTES, Collector, Reading
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import MetricPattern
+
+if TYPE_CHECKING:
+    from benchfleet.metrics.registry import Registry
 
 MAX_PARSER_ERRORS = 10
 """A parser that raises this often in one log sees no more of it."""
@@ -52,13 +57,18 @@ class MetricReader:
         return self._reading
 
 
+@functools.cache
+def _registry() -> "Registry":
+    from benchfleet.metrics.registry import Registry
+
+    return Registry()
+
+
 class _Scan:
     """Hands lines to parsers. The declared patterns are numbered after the registry's parsers."""
 
     def __init__(self, patterns: Mapping[str, MetricPattern], collector: Collector) -> None:
-        from benchfleet.metrics.registry import registry
-
-        self._registry = registry()
+        self._registry = _registry()
         self._collector = collector
         self._parsers: dict[int, Parser] = {}
         self._followers: set[int] = set()
@@ -75,10 +85,12 @@ class _Scan:
     def read(self, block: bytes) -> None:
         position = 0
         for start, indices in self._triggered_lines(block):
-            self._follow(block, position, start)
+            if self._followers:
+                self._follow(block, position, start)
             position = block.index(b"\n", start) + 1
             self._give(block[start : position - 1], indices | self._followers)
-        self._follow(block, position, len(block))
+        if self._followers:
+            self._follow(block, position, len(block))
 
     def finish(self) -> Reading:
         for index, parser in self._parsers.items():
@@ -90,10 +102,12 @@ class _Scan:
 
     def _triggered_lines(self, block: bytes) -> list[tuple[int, set[int]]]:
         hits = self._registry.find(block)
-        hits += [(at, len(self._registry.parsers) + index) for at, index in find_declared(self._declared, block)]
+        if self._declared:
+            hits += [(at, len(self._registry.parsers) + index) for at, index in find_declared(self._declared, block)]
+        hits.sort()
         lines: list[tuple[int, set[int]]] = []
         end = -1
-        for offset, index in sorted(hits):
+        for offset, index in hits:
             if offset > end:
                 lines.append((block.rfind(b"\n", 0, offset) + 1, set()))
                 end = block.index(b"\n", offset)
@@ -126,7 +140,8 @@ class _Scan:
             if index not in self._parsers:
                 self._parsers[index] = self._registry.parsers[index](self._collector)
             parser = self._parsers[index]
-            parser.following = max(parser.following - 1, 0)
+            if parser.following > 0:
+                parser.following -= 1
             if line:
                 parser.read(line)
             if parser.following > 0:

@@ -23,6 +23,8 @@ MAX_TEXT_CHARS = 300
 MAX_WARNINGS = 10
 MAX_ENVIRONMENT_KEYS = 32
 
+_encode = msgspec.json.Encoder().encode
+
 FaultCategory = Literal["wrong_result", "no_result"]
 _SeriesKey = tuple[str, frozenset[tuple[str, str]]]
 
@@ -62,7 +64,7 @@ def finite(value: float | None) -> float | None:
 
 
 def _size(metric: Metric) -> int:
-    return len(msgspec.json.encode(metric)) + 1
+    return len(_encode(metric)) + 1
 
 
 class _Thinned:
@@ -163,6 +165,8 @@ class Collector:
             environment[key] = value
 
     def reading(self) -> Reading:
+        if not (self._dropped or self._dropped_warnings or self._thinned or self._details):
+            return self._reading
         metrics, warnings = list(self._reading.metrics), list(self._reading.warnings)
         if self._dropped_warnings:
             warnings.append(f"{self._dropped_warnings} more warnings about metrics were left out")

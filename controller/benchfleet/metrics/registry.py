@@ -1,6 +1,5 @@
 """The known parsers, and the search for their triggers in a block of text."""
 
-import functools
 import importlib
 import pkgutil
 import threading
@@ -41,11 +40,6 @@ class Registry:
             scratch=self._thread.scratch,
         )
         return hits
-
-
-@functools.cache
-def registry() -> Registry:
-    return Registry()
 
 
 def _checked(parser: object) -> type[Parser]:

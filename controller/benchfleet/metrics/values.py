@@ -1,6 +1,7 @@
 """Numbers and units, as benchmarks print them."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 Better = Literal["higher", "lower"]
@@ -41,6 +42,7 @@ def in_seconds(value: float, unit: str) -> float:
     return float(f"{value * SECONDS_IN[unit]:.12g}")
 
 
+@lru_cache(maxsize=256)
 def direction(unit: str) -> Better | None:
     """A rate (`GB/s`, `TFLOPS`) is better when higher, and a time (`ms`, `s/it`) when lower."""
     parts = unit.lower().replace("_per_", "/").replace(" per ", "/").split("/")

@@ -1,8 +1,8 @@
 """The life of an attempt: its start, its ranks' ends, and what becomes of the job."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from benchfleet.scheduler import blame, facts, matching, precision, retries
@@ -17,29 +17,27 @@ GANG_PORTS = range(20_000, 30_000)
 """Below the kernel's range for outgoing connections."""
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """What an attempt's exits and logs amount to."""
 
     diagnosis: Diagnosis | None
     exit_code: int | None
-    metrics: list[Metric] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    environment: dict[str, object] = field(default_factory=dict)
+    metrics: list[Metric] = []
+    warnings: list[str] = []
+    environment: dict[str, object] = {}
 
 
 Judge = Callable[[Attempt], Verdict]
 
 
 def share_of(node: Node, gpus: tuple[int, ...], worst_link: str | None = None) -> NodeShare:
-    given = [node.gpus[gpu] for gpu in gpus if gpu in node.gpus]
-    return NodeShare(
-        node=node.name,
-        gpus=gpus,
-        gpu_model=" + ".join(sorted({gpu.model for gpu in given if gpu.model})) or None,
-        worst_link=worst_link,
-        simulated=any(gpu.simulated for gpu in given),
-    )
+    models, simulated = set(), False
+    for index in gpus:
+        if gpu := node.gpus.get(index):
+            models.add(gpu.model)
+            simulated |= gpu.simulated
+    model = " + ".join(sorted(filter(None, models))) or None
+    return NodeShare(node=node.name, gpus=gpus, gpu_model=model, worst_link=worst_link, simulated=simulated)
 
 
 def start(context: Context, job: Job, placement: Placement) -> None:
@@ -51,8 +49,9 @@ def start(context: Context, job: Job, placement: Placement) -> None:
         started_at=context.time,
         placement=_why_here(job, placement),
     )
-    hosts = [node.inventory.address for node, _ in placement]
-    gang = Gang(hosts, context.chance.choice(GANG_PORTS)) if len(placement) > 1 else None
+    gang = None
+    if len(placement) > 1:
+        gang = Gang([node.inventory.address for node, _ in placement], context.chance.choice(GANG_PORTS))
     context.decide(facts.AttemptStarted(job.id, record, gang))
     attempt = context.state.attempts[record.token]
     for rank, (node, choice) in enumerate(placement):
@@ -74,26 +73,27 @@ def rank_ended(context: Context, judge: Judge, attempt: Attempt, rank: int, repo
         context.decide(facts.RankFailed(attempt.job.id, rank))
         stop(context, attempt)
     if not running:
+        if attempt.gang:
+            attempt.exits = dict(sorted(attempt.exits.items()))
         _conclude(context, attempt, judge(attempt))
 
 
 def lose_ranks_on(context: Context, judge: Judge, node: Node, detail: str) -> None:
     for token in list(node.tenants):
-        attempt = context.state.attempts.get(token)
-        if attempt and (rank := attempt.rank_on(node.name)) is not None:
+        if found := context.state.running(node.name, token):
+            attempt, rank = found
             context.decide(facts.RankLost(attempt.job.id, rank, detail))
             rank_ended(context, judge, attempt, rank, attempt.exits[rank])
 
 
 def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
-    job, nodes, shares = attempt.job, context.state.fleet.nodes, attempt.record.nodes
+    job, nodes = attempt.job, context.state.fleet.nodes
     diagnosis = verdict.diagnosis
     cancelled = job.cancelled_by is not None and (diagnosis is not None or _was_stopped(attempt))
     if diagnosis and not cancelled and _await_health_checks(context, attempt):
         return
     blame.heed_hosts(context, attempt)
-    exits = sorted(attempt.exits.items())
-    disturbances = [disturbance for _, report in exits for disturbance in report.disturbances]
+    record = _with_exits(attempt)
     decision: retries.Decision | None = None
     state: JobState = "succeeded"
     if cancelled:
@@ -103,21 +103,16 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         state, decision = "failed", _decide_retry(context, attempt, diagnosis)
     else:
         blame.note_success(context, attempt)
-        decision = retries.decide_disturbed(job, disturbances, context.chance)
-        if decision is None:
+        decision = retries.decide_disturbed(job, record.disturbances, context.chance)
+        if decision is None and job.spec.precision:
             _add_repeat_if_needed(context, job, verdict.metrics)
     metrics = verdict.metrics if decision is None else [replace(metric, partial=True) for metric in verdict.metrics]
     reason, backoff = (decision.reason, decision.backoff) if decision else (None, None)
     record = replace(
-        attempt.record,
+        record,
         ended_at=context.time,
         exit_code=verdict.exit_code,
         diagnosis=diagnosis,
-        workdir=attempt.exits[0].workdir,
-        steps=[replace(step, rank=rank) for rank, report in exits for step in report.steps],
-        telemetry=[replace(gpu, node=shares[rank].node) for rank, report in exits for gpu in report.telemetry],
-        disturbances=disturbances,
-        artifacts=[replace(file, rank=rank) for rank, report in exits for file in report.artifacts],
         metrics=[] if backoff is None else metrics,
         decision=reason,
         free=bool(decision and decision.free),
@@ -132,7 +127,22 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
     for rank, share in enumerate(record.nodes):
         if rank not in attempt.lost:
             context.order(nodes[share.node], Forget(attempt.token))
-            _cool_down(context, attempt, nodes[share.node], share.gpus)
+            if job.spec.cooldown:
+                _cool_down(context, attempt, nodes[share.node], share.gpus)
+
+
+def _with_exits(attempt: Attempt) -> AttemptRecord:
+    workdir = attempt.exits[0].workdir
+    record = replace(attempt.record, workdir=workdir, steps=[], telemetry=[], disturbances=[], artifacts=[])
+    for rank, report in attempt.exits.items():
+        record.disturbances.extend(report.disturbances)
+        for step in report.steps:
+            record.steps.append(replace(step, rank=rank))
+        for gpu in report.telemetry:
+            record.telemetry.append(replace(gpu, node=record.nodes[rank].node))
+        for file in report.artifacts:
+            record.artifacts.append(replace(file, rank=rank))
+    return record
 
 
 def _add_repeat_if_needed(context: Context, job: Job, metrics: list[Metric]) -> None:
@@ -169,10 +179,9 @@ def _decide_retry(context: Context, attempt: Attempt, diagnosis: Diagnosis) -> r
 
 
 def _cool_down(context: Context, attempt: Attempt, node: Node, gpus: tuple[int, ...]) -> None:
-    if seconds := attempt.job.spec.cooldown:
-        state, key = context.state, f"cooldown {attempt.token}"
-        state.fleet.occupy(node, key, Tenant(attempt.job.id, gpus, ends_by=state.now + seconds))
-        state.after(seconds, lambda: state.fleet.vacate(node, key))
+    state, key, seconds = context.state, f"cooldown {attempt.token}", attempt.job.spec.cooldown
+    state.fleet.occupy(node, key, Tenant(attempt.job.id, gpus, ends_by=state.now + seconds))
+    state.after(seconds, lambda: state.fleet.vacate(node, key))
 
 
 def _why_here(job: Job, placement: Placement) -> Reason:

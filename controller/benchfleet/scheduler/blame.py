@@ -41,8 +41,8 @@ def note_success(context: Context, attempt: Attempt) -> None:
     for share in attempt.record.nodes:
         job.submission.succeeded_on[share.node] += 1
         node = fleet.nodes[share.node]
-        for part in (None, *share.gpus):
-            for memory in (node.quick_failures, node.pauses, node.strikes):
+        for memory in (node.quick_failures, node.pauses, node.strikes):
+            for part in (None, *share.gpus) if memory else ():
                 memory.pop(part, None)
     for failed in job.earlier:
         _strike(context, job.id, failed, attempt.record)

@@ -7,7 +7,6 @@ from random import Random
 from benchfleet.scheduler import attempts, blame, facts, reconciler, submissions
 from benchfleet.scheduler.context import Context, Effects
 from benchfleet.scheduler.fleet import Node
-from benchfleet.scheduler.jobs import Attempt
 from benchfleet.scheduler.liveness import Liveness
 from benchfleet.scheduler.planner import Planner
 from benchfleet.scheduler.state import State
@@ -60,23 +59,19 @@ class Core:
             node.sequence = sequence
         return node.session == session
 
-    def running(self, name: str, token: str) -> tuple[Attempt, int] | None:
-        """The attempt and its rank on that node, unless it is over or was never there."""
-        node = self.state.fleet.nodes.get(name)
-        return reconciler.wanted(self.context, node, token) if node else None
-
     def rank_ended(self, name: str, report: Exit) -> None:
         """Of a rank that is `running`, only once its log has been read to the end."""
+        if found := self.state.running(name, report.token):
+            attempts.rank_ended(self.context, self._judge, found[0], found[1], report)
+            return
         node = self.state.fleet.nodes.get(name)
-        if found := self.running(name, report.token):
-            attempts.rank_ended(self.context, self._judge, *found, report)
-        elif node and report.token in node.strays and report.token not in node.unclaimed:
+        if node and report.token in node.strays and report.token not in node.unclaimed:
             reconciler.release_stray(self.context, node, report.token)
             self.context.order(node, Forget(report.token))
 
     def suspect_hang(self, name: str, token: str, offset: int) -> None:
         """The host is to end the rank if its log stays at this length."""
-        if found := self.running(name, token):
+        if found := self.state.running(name, token):
             attempt, rank = found
             attempt.quiet_at[rank] = offset
             self.context.order(self.state.fleet.nodes[name], Kill(token, "hung", offset))

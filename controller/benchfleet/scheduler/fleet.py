@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from msgspec import Struct
+
 from benchfleet.placement import Shape, shape_of
 from benchfleet.scheduler.facts import HoldKind
 from benchfleet.scheduler.queue import Line
@@ -16,8 +18,7 @@ SUSPECT_AFTER_JOBS = 3
 """How many different jobs must point to a node or a GPU before it is suspected."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tenant:
+class Tenant(Struct, frozen=True):
     """What takes up a slot: a rank, a cooldown, or an attempt that is no longer wanted but has not ended."""
 
     job: int
@@ -26,8 +27,7 @@ class Tenant:
     ends_by: float = math.inf
 
 
-@dataclass(frozen=True, slots=True)
-class Reservation:
+class Reservation(Struct, frozen=True):
     line: Line
     gpus: frozenset[int]
     starts_by: float
@@ -72,6 +72,8 @@ class Node:
     """GPUs that are neither quarantined nor faulty."""
     usable: frozenset[int] = frozenset()
     """Sound, and neither drained nor foreign."""
+    kind: tuple[Hashable, ...] | None = None
+    """Equal for nodes that differ only in what they run. None while it is out of service."""
     taken: frozenset[int] = frozenset()
     has_room: bool = False
     spare: int = -1
@@ -152,6 +154,7 @@ class Fleet:
         """After a change of the node's inventory, health or holds."""
         node.sound = frozenset(node.gpus).difference(node.holds["quarantined"], node.condition.faults)
         node.usable = node.sound.difference(node.holds["drained"], node.condition.foreign)
+        node.kind = _kind(node) if node.in_service else None
         (self._with_gpus.add if _has_gpus(node) else self._with_gpus.discard)(node.name)
         self.reshaped = True
         self.reopen(node)
@@ -161,15 +164,23 @@ class Fleet:
         self.reindex(node)
 
     def reindex(self, node: Node) -> None:
-        taken, alone = {gpu for gpu in node.paused if gpu is not None}, False
+        taken: list[int] = []
+        has_room = len(node.tenants) < node.inventory.slots and not node.overdue
         for tenant in node.tenants.values():
-            taken.update(tenant.gpus)
-            alone = alone or tenant.exclusive
-        node.taken = frozenset(taken)
-        node.has_room = len(node.tenants) < node.inventory.slots and not (alone or node.overdue or None in node.paused)
-        spare = len(node.sound - taken) if node.has_room else -1
-        self.spare_gpus += max(spare, 0) - max(node.spare, 0)
-        node.spare = spare
+            taken += tenant.gpus
+            if tenant.exclusive:
+                has_room = False
+        for gpu in node.paused:
+            if gpu is None:
+                has_room = False
+            else:
+                taken.append(gpu)
+        node.taken, node.has_room = frozenset(taken), has_room
+        if node.spare > 0:
+            self.spare_gpus -= node.spare
+        node.spare = len(node.sound - node.taken) if has_room else -1
+        if has_room:
+            self.spare_gpus += node.spare
         self._unsorted[node] = None
 
     def buckets(self, spare: int | None = None) -> Iterator[dict[str, Node]]:
@@ -186,7 +197,8 @@ class Fleet:
                 yield from self._levels[level].values()
 
     def _sort(self, node: Node) -> None:
-        place = (node.spare, _bucket(node)) if node.in_service else None
+        bucket: Hashable = node.name if node.reservation else (node.kind, node.taken, not node.tenants)
+        place = (node.spare, bucket) if node.kind else None
         if place == node.place:
             return
         if node.place:
@@ -209,7 +221,7 @@ def _has_gpus(node: Node) -> bool:
     return bool(real or (node.gpus and not node.lost))
 
 
-def _bucket(node: Node) -> Hashable:
-    if node.reservation or node.holds["drained"] or node.inventory.driver_problem or node.condition.foreign:
-        return node.name
-    return node.shape, node.usable, node.taken, not node.tenants, tuple(node.inventory.labels.items())
+def _kind(node: Node) -> tuple[Hashable, ...]:
+    if node.holds["drained"] or node.inventory.driver_problem or node.condition.foreign:
+        return (node.name,)
+    return node.shape, node.usable, *node.inventory.labels.items()

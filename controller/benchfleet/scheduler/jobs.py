@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from benchfleet.scheduler.expansion import pinned_params
@@ -34,10 +35,10 @@ class Submission:
     """The nodes on which each category was seen."""
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     id: int
     submission: Submission
+    spec: JobSpec
     params: Params
     repeat: int
     need: Need
@@ -47,10 +48,6 @@ class Job:
     line: "Line | None" = None
     """None while it runs or backs off."""
     cancelled_by: str | None = None
-
-    @property
-    def spec(self) -> JobSpec:
-        return self.submission.spec
 
     @property
     def cell_key(self) -> str:
@@ -92,24 +89,20 @@ class Job:
         )
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     job: Job
+    token: str
     record: AttemptRecord
     gang: Gang | None
     started: float
     assigned: float
     """When the assignments were last sent."""
-    exits: dict[int, Exit] = field(default_factory=dict)
-    """By rank. Only those of lost ranks are journalled: agents repeat the others."""
-    lost: set[int] = field(default_factory=set)
+    exits: dict[int, Exit] = {}
+    """By rank, and in that order once all are in. Only lost ranks' are journalled: agents repeat the others."""
+    lost: set[int] = set()
     first_failure: int | None = None
-    quiet_at: dict[int, int] = field(default_factory=dict)
+    quiet_at: dict[int, int] = {}
     """By rank: the log offset at which silence means a hang."""
-
-    @property
-    def token(self) -> str:
-        return self.record.token
 
     @property
     def kill_reason(self) -> KillReason | None:

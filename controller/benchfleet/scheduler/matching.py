@@ -31,11 +31,15 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
     if need.pin or need.on:
         singly: Iterable[Node] = scope(fleet, need).values()
     else:
-        singly = (fleet.nodes[name] for name in tried)
+        singly = map(fleet.nodes.__getitem__, tried)
         for bucket in fleet.buckets(spare):
-            if _admits_kind(fleet, need, next(iter(bucket.values()))):
-                others = (node for node in bucket.values() if node.name not in tried and _admits_this(need, node))
-                yield from islice(others, need.nodes)
+            wanted = need.nodes
+            for node in bucket.values():
+                if not (wanted and _admits_kind(fleet, need, node)):
+                    break
+                if node.name not in tried and _admits_this(need, node):
+                    wanted -= 1
+                    yield node
     yield from admitting(fleet, need, (node for node in singly if spare is None or node.spare >= spare))
 
 
@@ -131,7 +135,7 @@ def has_disk(need: Need, node: Node) -> bool:
 def _admits_kind(fleet: Fleet, need: Need, node: Node) -> bool:
     """The same for every node of a bucket."""
     return (
-        node.in_service
+        node.kind is not None
         and (need.on_drained or not node.drained)
         and has_labels(need, node)
         and not (node.inventory.driver_problem and gpus_needed(fleet, need).count)

@@ -65,8 +65,21 @@ def need_of(spec: JobSpec, params: Params, pin: Pin | None) -> Need:
     )
 
 
-def varies_by_cell(spec: JobSpec) -> bool:
-    return isinstance(spec.resources.gpus, str) or isinstance(spec.resources.prefer_gpus, str)
+class Needs:
+    """Those of one spec's jobs. A large sweep has only a few."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        counts = (spec.resources.gpus, spec.resources.prefer_gpus)
+        self.keys = [count[2:-1] for count in counts if isinstance(count, str)]
+        """The parameters on which they depend."""
+        self._known: dict[tuple[object, ...], Need] = {}
+
+    def of(self, params: Params, pin: Pin | None) -> Need:
+        key = pin, *map(param_text, map(params.__getitem__, self.keys))
+        if key not in self._known:
+            self._known[key] = need_of(self._spec, params, pin)
+        return self._known[key]
 
 
 def longest_run(spec: JobSpec) -> float | None:

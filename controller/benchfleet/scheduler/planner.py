@@ -3,11 +3,11 @@
 import heapq
 from collections.abc import Callable, Iterable
 from itertools import count
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from msgspec.structs import replace
 
-from benchfleet.placement import Choice
+from benchfleet.placement import Choice, GpuNeed
 from benchfleet.scheduler import matching, reservations
 from benchfleet.scheduler.fleet import Fleet, Node
 from benchfleet.scheduler.jobs import Job
@@ -19,6 +19,7 @@ MAX_NODES_TRIED_SINGLY = 32
 """With more changed nodes than this, going through the fleet's index is quicker."""
 OPTIONS_UNDER_BACKLOG = 2
 _NONE: frozenset[int] = frozenset()
+_RANK = itemgetter(0)
 
 Placement = list[tuple[Node, Choice]]
 """By rank."""
@@ -78,7 +79,8 @@ class Planner:
             reservations.release(fleet, line)
             return False
         need = effective_need(fleet, line)
-        spare = matching.gpus_needed(fleet, need).count
+        gpus = matching.gpus_needed(fleet, need)
+        spare = gpus.count
         if changed is not None and fleet.changed:
             # A reservation that was released in this round is offered in this order too.
             changed = changed | fleet.changed
@@ -87,7 +89,7 @@ class Planner:
             nodes = matching.candidates(fleet, need, spare)
         elif nodes := [node for node in changed.values() if node.spare >= spare]:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
-        if nodes and (placement := self._best(line, need, _fit_for_group(fleet, line, need, nodes), now)):
+        if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), now)):
             line.ticket = None
             reservations.release(fleet, line)
             self._start(line.head, placement)
@@ -110,9 +112,8 @@ class Planner:
             reservations.reserve(fleet, self._queue, line, need, _fit_for_group(fleet, line, need, offered), now)
         return False
 
-    def _best(self, line: Line, need: Need, nodes: Iterable[Node], now: float) -> Placement | None:
-        gpus = matching.gpus_needed(self._fleet, need)
-        tried = {name: frozenset(failed) for name, failed in need.tried}
+    def _best(self, line: Line, need: Need, gpus: GpuNeed, nodes: Iterable[Node], now: float) -> Placement | None:
+        tried = {name: frozenset(failed) for name, failed in need.tried} if need.tried else {}
         enough = OPTIONS_UNDER_BACKLOG if _fills_the_fleet(self._fleet, line, need) else None
         options = []
         for node in nodes:
@@ -122,12 +123,13 @@ class Planner:
             if free is None:
                 continue
             if choice := node.shape.choose(gpus, free, avoid=tried.get(node.name, _NONE)):
-                options.append(((choice.key, node.name in tried, node.spare, node.name), node, choice))
+                options.append(((choice.key, node.name in tried, node.spare, node.name), (node, choice)))
                 if len(options) == enough:
                     break
-        options.sort(key=lambda option: option[0])
-        ranked = [(node, choice) for _, node, choice in options]
-        return ranked[:1] if need.nodes == 1 else _gang(ranked, need.nodes)
+        if not options:
+            return None
+        options.sort(key=_RANK)
+        return [options[0][1]] if need.nodes == 1 else _gang([share for _, share in options], need.nodes)
 
 
 def _fills_the_fleet(fleet: Fleet, line: Line, need: Need) -> bool:
@@ -155,8 +157,10 @@ def _fit_for_group(fleet: Fleet, line: Line, need: Need, nodes: Iterable[Node]) 
     """The first job of a `same_node` group chooses for them all, so the largest must fit too, if it fits anywhere."""
     if line.submission is None or line.group is None or need.pin:
         return nodes
-    needs = line.submission.group_needs[line.group]
+    return _fit_for_all(fleet, line.submission.group_needs[line.group], need, nodes)
 
+
+def _fit_for_all(fleet: Fleet, needs: set[Need], need: Need, nodes: Iterable[Node]) -> Iterable[Node]:
     def fits_all(node: Node) -> bool:
         return all(matching.fits_when_idle(fleet, other, node) for other in needs)
 

@@ -22,16 +22,10 @@ def reconcile(context: Context, cluster: str, node: Node, beat: Heartbeat, new_s
     for token in sorted(node.strays - held.keys()):
         release_stray(context, node, token)
     for token in list(node.tenants):
-        if found := wanted(context, node, token):
+        if found := state.running(node.name, token):
             _converge(context, node, *found, held.pop(token, None), new_session)
     for stray in held.values():
         _handle_stray(context, cluster, node, stray)
-
-
-def wanted(context: Context, node: Node, token: str) -> tuple[Attempt, int] | None:
-    attempt = context.state.attempts.get(token)
-    rank = attempt.rank_on(node.name) if attempt else None
-    return (attempt, rank) if attempt and rank is not None else None
 
 
 def release_stray(context: Context, node: Node, token: str) -> None:

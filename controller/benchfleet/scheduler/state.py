@@ -14,11 +14,11 @@ from benchfleet.scheduler import facts
 from benchfleet.scheduler.expansion import jobs_of, same_node_group
 from benchfleet.scheduler.fleet import Fleet, Tenant
 from benchfleet.scheduler.jobs import Attempt, Job, Submission
-from benchfleet.scheduler.needs import Need, need_of, varies_by_cell
+from benchfleet.scheduler.needs import Needs
 from benchfleet.scheduler.precision import Cell, with_sample
 from benchfleet.scheduler.queue import Queue
 from benchfleet.scheduler.retries import need_for_retry
-from benchfleet_proto.api import IdRange, Pin
+from benchfleet_proto.api import IdRange
 from benchfleet_proto.messages import Exit
 from benchfleet_proto.record import JobRecord
 
@@ -78,6 +78,12 @@ class State:
         if ranges.count(wanted) <= len(self.jobs):
             return (job for number in ranges.ids_in(wanted) if (job := self.jobs.get(number)))
         return (self.jobs[number] for number in sorted(self.jobs) if ranges.contains(wanted, number))
+
+    def running(self, node: str, token: str) -> tuple[Attempt, int] | None:
+        """The attempt and its rank on that node, unless it is over or was never there."""
+        attempt = self.attempts.get(token)
+        rank = attempt.rank_on(node) if attempt else None
+        return (attempt, rank) if attempt and rank is not None else None
 
     def apply(self, fact: facts.Fact) -> None:
         match fact:
@@ -157,14 +163,11 @@ class State:
     def _expand(self, submitted: facts.Submitted, live: facts.LiveSubmission | None) -> None:
         spec = replace(submitted.spec, matrix=None, repeat=1)
         submission = Submission(submitted, spec, dict((live or submitted).bound))
-        needs: dict[Pin | None, Need] = {}
-        by_cell = varies_by_cell(spec)
+        needs = Needs(spec)
         for number, (repeat, params, pin) in jobs_of(submitted):
             if live and not ranges.contains(live.jobs, number) and not ranges.contains(live.spare, number):
                 continue
-            if by_cell or pin not in needs:
-                needs[pin] = need_of(spec, params, pin)
-            job = Job(number, submission, params, repeat, needs[pin], same_node_group(spec, params))
+            job = Job(number, submission, spec, params, repeat, needs.of(params, pin), same_node_group(spec, params))
             if job.group is not None:
                 submission.group_needs.setdefault(job.group, set()).add(job.need)
             if spec.precision:
@@ -195,16 +198,16 @@ class State:
         self.after(seconds, check)
 
     def _start(self, fact: facts.AttemptStarted) -> None:
-        job = self.jobs[fact.job]
+        job, token = self.jobs[fact.job], fact.record.token
         self.queue.remove(job)
-        job.attempt = self.attempts[fact.record.token] = Attempt(job, fact.record, fact.gang, self.now, self.now)
+        job.attempt = self.attempts[token] = Attempt(job, token, fact.record, fact.gang, self.now, self.now)
         job.submission.running.add(job.attempt)
         if job.group is not None:
             job.submission.bound[job.group] = fact.record.nodes[0].node
         ends_by = math.inf if job.need.timeout is None else self.now + job.need.timeout
         for share in fact.record.nodes:
             tenant = Tenant(job.id, share.gpus, job.need.exclusive, ends_by)
-            self.fleet.occupy(self.fleet.nodes[share.node], fact.record.token, tenant)
+            self.fleet.occupy(self.fleet.nodes[share.node], token, tenant)
 
     def _end_attempt(self, fact: facts.AttemptEnded) -> None:
         job = self.jobs[fact.job]

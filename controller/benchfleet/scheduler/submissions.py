@@ -6,7 +6,7 @@ from benchfleet import ranges
 from benchfleet.scheduler import attempts, facts, matching, pins
 from benchfleet.scheduler.context import Context
 from benchfleet.scheduler.jobs import Job
-from benchfleet.scheduler.needs import Need, need_of, varies_by_cell
+from benchfleet.scheduler.needs import Need, Needs, need_of
 from benchfleet.scheduler.state import State
 from benchfleet_proto.api import IdRange, Pin
 from benchfleet_proto.errors import InputError
@@ -60,9 +60,10 @@ def warnings(state: State, submitted: facts.Submitted) -> list[str]:
     spec = submitted.spec
     if submitted.pins:
         return []
-    every = cells(spec.matrix) if spec.matrix and varies_by_cell(spec) else [submitted.params]
-    needs = dict.fromkeys(need_of(spec, params, None) for params in every)
-    misses = dict.fromkeys(miss for need in needs if (miss := matching.nearest_miss(state.fleet, need)))
+    needs = Needs(spec)
+    every = cells(spec.matrix) if spec.matrix and needs.keys else [submitted.params]
+    distinct = dict.fromkeys(needs.of(params, None) for params in every)
+    misses = dict.fromkeys(miss for need in distinct if (miss := matching.nearest_miss(state.fleet, need)))
     return list(misses)[:MAX_WARNINGS]
 
 

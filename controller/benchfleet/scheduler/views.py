@@ -47,9 +47,11 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
     if at_parallel_limit(line) and line.submission:
         return Reason("max_parallel", f"its submission is at its max_parallel of {line.submission.spec.max_parallel}")
     need = effective_need(fleet, line)
-    if miss := matching.nearest_miss(fleet, need):
+    can_run = matching.can_run(fleet, need)
+    # The nearest miss takes a look at every node. Only a gang can fit on each of its nodes, and still miss.
+    if (need.nodes > 1 or not can_run) and (miss := matching.nearest_miss(fleet, need)):
         return Reason("unsatisfiable", miss)
-    if not matching.can_run(fleet, need):
+    if not can_run:
         return Reason("unavailable", f"what could run it is out of use: {_obstacles(fleet, need)}")
     gpus = matching.gpus_needed(fleet, need)
     text = f"it waits for {describe(gpus) if gpus.count else 'a free slot'}"

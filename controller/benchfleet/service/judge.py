@@ -1,15 +1,15 @@
 """What an attempt's exits and logs amount to. Host evidence outranks how it was stopped, which outranks text."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from benchfleet.diagnosis import RuleBook
-from benchfleet.metrics import missing_metrics, run_checks
+from benchfleet.metrics import Reading, missing_metrics, run_checks
 from benchfleet.scheduler.attempts import Verdict
 from benchfleet.scheduler.jobs import Attempt
-from benchfleet.service.measurement import environment_of, per_joule
+from benchfleet.service.measurement import environment_of, per_joule, usage_of, wall_time
 from benchfleet.service.watch import RankWatch, StepWatch
 from benchfleet_proto.messages import Exit
 from benchfleet_proto.record import Diagnosis, Metric, StepRecord
@@ -20,7 +20,7 @@ MAX_EVIDENCE_CHARACTERS = 500
 _CATEGORY_OF_STOP = {"timeout": "timeout", "not_ready": "timeout", "stalled": "stalled", "hung": "gpu_hang"}
 
 
-class _Run(NamedTuple):
+class _Run(Struct):
     """One step on one rank."""
 
     rank: int
@@ -28,6 +28,7 @@ class _Run(NamedTuple):
     spec: Step
     record: StepRecord
     watch: StepWatch
+    reading: Reading
 
 
 def judge(attempt: Attempt, watches: Sequence[RankWatch], book: RuleBook) -> Verdict:
@@ -37,24 +38,29 @@ def judge(attempt: Attempt, watches: Sequence[RankWatch], book: RuleBook) -> Ver
 class _Case:
     def __init__(self, attempt: Attempt, watches: Sequence[RankWatch], book: RuleBook) -> None:
         self._attempt, self._watches, self._book = attempt, watches, book
-        self._spec = attempt.job.spec
-        self._exits = dict(sorted(attempt.exits.items()))
-        self._runs = [
-            _Run(rank, index, *parts)
-            for rank, report in self._exits.items()
-            for index, parts in enumerate(zip(self._spec.steps, report.steps, watches[rank].steps, strict=False))
-        ]
-        for watch in watches:
-            for step in watch.steps:
-                step.finish()
+        self._spec = spec = attempt.job.spec
+        self._exits = attempt.exits
+        self._runs: list[_Run] = []
+        self._failed_rank: int | None = None
+        for rank, report in self._exits.items():
+            for position, record in enumerate(report.steps):
+                watch = watches[rank].steps[position]
+                self._runs.append(_Run(rank, position, spec.steps[position], record, watch, watch.finish()))
+            has_failed = report.stop or report.failed_step is not None
+            if has_failed and (self._failed_rank is None or rank == attempt.first_failure):
+                self._failed_rank = rank
         self._warnings: list[str] = []
 
     def verdict(self) -> Verdict:
-        failed = [rank for rank, report in self._exits.items() if report.stop or report.failed_step is not None]
-        first = self._attempt.first_failure
-        rank = first if first in failed else next(iter(failed), None)
-        metrics = list(self._metrics())
-        if rank is None:
+        metrics, environment = [], environment_of(self._attempt)
+        for spec, watch in zip(self._spec.steps, self._watches[0].steps, strict=True):
+            reading = watch.finish()
+            environment |= reading.environment
+            for metric in reading.metrics:
+                metrics.append(replace(metric, step=spec.name))
+        first = self._exits[0]
+        metrics += usage_of(first.steps)
+        if (rank := self._failed_rank) is None:
             diagnosis = self._hidden_failure() or self._bad_results(metrics)
             exit_code: int | None = 0
         else:
@@ -62,14 +68,11 @@ class _Case:
             diagnosis = self._failure(rank, report)
             exit_code = report.steps[report.failed_step].exit_code if report.failed_step is not None else None
         diagnosis = self._host_evidence(diagnosis) or diagnosis
-        metrics += list(per_joule(self._attempt, metrics))
-        environment = environment_of(self._attempt)
-        for step in self._watches[0].steps:
-            environment |= step.finish().environment
-        if len(self._spec.steps) > 1 and self._exits[0].steps:
-            metrics.append(_wall_time(self._exits[0].seconds, None))
-        warnings = list(dict.fromkeys([*self._notes(), *self._warnings]))
-        return Verdict(diagnosis, exit_code, metrics, warnings, environment)
+        metrics += per_joule(self._attempt, metrics)
+        if len(first.steps) > 1:
+            metrics.append(wall_time(first.seconds, None))
+        warnings = self._notes() + self._warnings
+        return Verdict(diagnosis, exit_code, metrics, warnings and list(dict.fromkeys(warnings)), environment)
 
     def _failure(self, rank: int, report: Exit) -> Diagnosis:
         # The other ranks of a gang notice a dead host long before the controller does.
@@ -90,7 +93,7 @@ class _Case:
                 return _located(cause[0], suspects[cause[1]])
             return self._named(_CATEGORY_OF_STOP[report.stop], f"agent.{report.stop}", report.detail, rank, culprit)
         diagnosis, position = self._book.diagnose(scanners, culprit.record.exit_code)
-        fault = culprit.watch.finish().fault
+        fault = culprit.reading.fault
         if fault and fault.category == "wrong_result" and diagnosis.category in ("unknown", "crash"):
             return self._named(fault.category, fault.rule, fault.evidence, rank, culprit)
         if diagnosis.category == "none":
@@ -104,9 +107,9 @@ class _Case:
     def _hidden_failure(self) -> Diagnosis | None:
         """Exit codes lie: a wrapper can exit 0 after a GPU hang."""
         for run in self._runs:
-            if run.record.state != "succeeded" or (run.watch.scanner.is_clean and not run.watch.finish().fault):
+            if run.record.state != "succeeded" or (run.watch.scanner.is_clean and not run.reading.fault):
                 continue
-            diagnosis, fault = self._book.diagnose([run.watch.scanner], 0)[0], run.watch.finish().fault
+            diagnosis, fault = self._book.diagnose([run.watch.scanner], 0)[0], run.reading.fault
             # Only the first rank of a gang prints results.
             if diagnosis.category == "none" and fault and (run.rank == 0 or fault.category != "no_result"):
                 diagnosis = self._named(fault.category, fault.rule, fault.evidence, run.rank, run)
@@ -129,7 +132,10 @@ class _Case:
         return self._named("wrong_result", "checks.failed", fatal.text, 0) if fatal else None
 
     def _host_evidence(self, from_text: Diagnosis | None) -> Diagnosis | None:
-        seen = [(evidence, rank) for rank, report in self._exits.items() for evidence in report.evidence]
+        seen = []
+        for rank, report in self._exits.items():
+            for evidence in report.evidence:
+                seen.append((evidence, rank))
         if not seen:
             return None
         seen.sort(key=lambda pair: (not pair[0].quarantine, self._book.action(pair[0].category) != "retry_elsewhere"))
@@ -143,36 +149,28 @@ class _Case:
         self._warnings += [f"the host reported: {evidence.text}" for evidence, _ in seen]
         return diagnosis
 
-    def _metrics(self) -> Iterator[Metric]:
-        for spec, watch in zip(self._spec.steps, self._watches[0].steps, strict=True):
-            yield from (replace(metric, step=spec.name) for metric in watch.finish().metrics)
-        for run in self._runs:
-            if run.rank == 0 and run.record.state not in ("skipped", "not_run"):
-                yield _wall_time(run.record.seconds, run.spec.name)
-                if (peak := run.record.peak_memory) is not None:
-                    yield Metric(
-                        name="peak_memory", value=peak, unit="B", better="lower", tool="benchfleet", step=run.spec.name
-                    )
-
-    def _notes(self) -> Iterator[str]:
+    def _notes(self) -> list[str]:
+        notes = []
         for report in self._exits.values():
-            yield from (disturbance.text for disturbance in report.disturbances)
-            yield from report.warnings
+            for disturbance in report.disturbances:
+                notes.append(disturbance.text)
+            notes += report.warnings
         for run in self._runs:
             name, record = run.spec.name, run.record
             if record.state == "skipped" and run.rank == 0 and run.spec.when:
-                yield f"step {name} was skipped: its `when` does not hold for this cell"
+                notes.append(f"step {name} was skipped: its `when` does not hold for this cell")
             elif record.state == "failed" and run.position != self._exits[run.rank].failed_step:
-                yield f"step {name} failed with exit code {record.exit_code}, and the job went on"
+                notes.append(f"step {name} failed with exit code {record.exit_code}, and the job went on")
             if record.dropped_bytes:
-                yield f"{format_size(record.dropped_bytes)} were left out of the log of step {name}"
+                notes.append(f"{format_size(record.dropped_bytes)} were left out of the log of step {name}")
             if record.log_bytes > run.watch.length:
                 missing = format_size(record.log_bytes - run.watch.length)
-                yield f"the broker did not store the last {missing} of the log of step {name}"
+                notes.append(f"the broker did not store the last {missing} of the log of step {name}")
             if run.rank == 0:
-                yield from run.watch.finish().warnings
+                notes += run.reading.warnings
         if (placement := self._attempt.record.placement) and placement.code == "same_node_moved":
-            yield placement.text
+            notes.append(placement.text)
+        return notes
 
     def _named(self, category: str, rule: str, evidence: str, rank: int, run: _Run | None = None) -> Diagnosis:
         return Diagnosis(
@@ -189,7 +187,3 @@ class _Case:
 
 def _located(diagnosis: Diagnosis, run: _Run) -> Diagnosis:
     return replace(diagnosis, rank=run.rank, step=run.spec.name)
-
-
-def _wall_time(seconds: float, step: str | None) -> Metric:
-    return Metric(name="wall_time", value=round(seconds, 6), unit="s", better="lower", tool="benchfleet", step=step)

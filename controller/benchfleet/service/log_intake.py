@@ -1,6 +1,7 @@
 """Reading logs as they arrive, and holding a rank's exit back until its log is whole."""
 
 import asyncio
+import contextlib
 
 import msgspec
 from nats.aio.client import Client
@@ -41,18 +42,21 @@ class LogWatches:
         self._by_token: dict[str, tuple[RuleBook, list[RankWatch]]] = {}
 
     def of(self, attempt: Attempt) -> list[RankWatch]:
-        if attempt.token not in self._by_token:
-            spec, book = attempt.job.spec, self._book
-            try:
-                book = book.extended(spec.rules, spec.actions) if spec.rules or spec.actions else book
-            except InputError:
-                book = self._book  # They were accepted under other site rules, which now clash with them.
-            self._by_token[attempt.token] = book, [RankWatch(book, spec, attempt.started) for _ in attempt.record.nodes]
-        return self._by_token[attempt.token][1]
+        return (self._by_token.get(attempt.token) or self._start(attempt))[1]
 
     def judge(self, attempt: Attempt) -> Verdict:
-        watches = self.of(attempt)
-        return judge(attempt, watches, self._by_token[attempt.token][0])
+        book, watches = self._by_token.get(attempt.token) or self._start(attempt)
+        return judge(attempt, watches, book)
+
+    def _start(self, attempt: Attempt) -> tuple[RuleBook, list[RankWatch]]:
+        spec, book = attempt.job.spec, self._book
+        if spec.rules or spec.actions:
+            # They were accepted under other site rules, which may now clash with them.
+            with contextlib.suppress(InputError):
+                book = book.extended(spec.rules, spec.actions)
+        watches = [RankWatch(book, spec, attempt.started) for _ in attempt.record.nodes]
+        self._by_token[attempt.token] = book, watches
+        return book, watches
 
     def forget(self, token: str) -> list[RankWatch]:
         return self._by_token.pop(token, (self._book, []))[1]
@@ -94,7 +98,7 @@ class LogIntake:
 
     def hear_exit(self, node: str, report: Exit) -> None:
         """Agents repeat an exit with every beat, so each repeat is a moment to look after a log that is short."""
-        if (running := self._core.running(node, report.token)) is None:
+        if (running := self._core.state.running(node, report.token)) is None:
             self._core.rank_ended(node, report)
             return
         attempt, rank = running
@@ -110,7 +114,7 @@ class LogIntake:
             self.reread(node, report.token)
 
     def _watch(self, node: str, token: str) -> RankWatch | None:
-        found = self._core.running(node, token)
+        found = self._core.state.running(node, token)
         return self._watches.of(found[0])[found[1]] if found else None
 
     def _take_live(self, message: Stored) -> None:

@@ -1,44 +1,70 @@
-"""The conditions under which an attempt measured: its environment, and what its throughput cost in energy."""
+"""What benchfleet itself measures of an attempt: its time, memory and energy, and the conditions that it ran in."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from benchfleet.scheduler.jobs import Attempt
-from benchfleet_proto.record import Metric
+from benchfleet_proto.record import OWN_TOOL, Metric, StepRecord
 
 MAX_METRICS_PER_JOULE = 200
 
 
 def environment_of(attempt: Attempt) -> dict[str, object]:
     """Where the ranks of a gang differ, every value is named."""
-    facts: dict[str, dict[str, None]] = {}
+    values: dict[str, list[str]] = {}
+    environment: dict[str, object] = {}
     for rank, share in enumerate(attempt.record.nodes):
-        given = {"gpu_model": share.gpu_model, "links": share.worst_link}
-        for key, value in (given | attempt.exits[rank].environment).items():
-            if value:
-                facts.setdefault(key, {})[value] = None
+        given = {"gpu_model": share.gpu_model, "links": share.worst_link, **attempt.exits[rank].environment}
+        for key, value in given.items():
+            if value and value not in (seen := values.setdefault(key, [])):
+                seen.append(value)
+                environment[key] = " + ".join(seen)
     if commit := attempt.job.submission.submitted.origin.git_commit:
-        facts["git_commit"] = {commit: None}
-    return {key: " + ".join(values) for key, values in facts.items()}
+        environment["git_commit"] = commit
+    return environment
 
 
-def per_joule(attempt: Attempt, metrics: Iterable[Metric]) -> Iterator[Metric]:
+def usage_of(steps: Iterable[StepRecord]) -> list[Metric]:
+    metrics = []
+    for step in steps:
+        if step.state not in ("skipped", "not_run"):
+            metrics.append(wall_time(step.seconds, step.name))
+            if (peak := step.peak_memory) is not None:
+                metrics.append(
+                    Metric(name="peak_memory", value=peak, unit="B", better="lower", tool=OWN_TOOL, step=step.name)
+                )
+    return metrics
+
+
+def wall_time(seconds: float, step: str | None) -> Metric:
+    return Metric(name="wall_time", value=round(seconds, 6), unit="s", better="lower", tool=OWN_TOOL, step=step)
+
+
+def per_joule(attempt: Attempt, metrics: Iterable[Metric]) -> list[Metric]:
     """Each rate over the mean power of all the attempt's GPUs, if the energy of every one is known."""
+    if not (watts := _mean_power(attempt)) > 0:
+        return []
+    rates = [metric for metric in metrics if metric.better == "higher" and metric.unit.endswith("/s")]
+    return [
+        Metric(
+            name=f"{rate.name} per joule",
+            value=rate.value / watts,
+            unit=rate.unit.removesuffix("/s") + "/J",
+            better="higher",
+            labels=rate.labels,
+            tool=OWN_TOOL,
+            step=rate.step,
+        )
+        for rate in rates[:MAX_METRICS_PER_JOULE]
+        if rate.value is not None
+    ]
+
+
+def _mean_power(attempt: Attempt) -> float:
     watts = 0.0
     for rank, share in enumerate(attempt.record.nodes):
         report = attempt.exits[rank]
-        joules = {gpu.gpu: gpu.energy for gpu in report.telemetry if gpu.energy}
-        if report.seconds <= 0 or not joules.keys() >= set(share.gpus):
-            return
+        joules = {gpu.gpu: gpu.energy for gpu in report.telemetry if gpu.energy} if report.telemetry else {}
+        if report.seconds <= 0 or not all(map(joules.get, share.gpus)):
+            return 0.0
         watts += sum(joules.values()) / report.seconds
-    rates = [metric for metric in metrics if metric.better == "higher" and metric.unit.endswith("/s")]
-    for rate in rates[:MAX_METRICS_PER_JOULE] if watts > 0 else ():
-        if rate.value is not None:
-            yield Metric(
-                name=f"{rate.name} per joule",
-                value=rate.value / watts,
-                unit=rate.unit.removesuffix("/s") + "/J",
-                better="higher",
-                labels=rate.labels,
-                tool="benchfleet",
-                step=rate.step,
-            )
+    return watts

@@ -13,13 +13,13 @@ MAX_WARNINGS = 20
 MAX_TEXT = 1000
 HEADLINE_METRICS = 100
 
+_encode = msgspec.json.Encoder().encode
+
 
 def encode_record(record: JobRecord) -> bytes:
-    body = msgspec.json.encode(record)
-    shorter = _ever_shorter(record)
-    while len(body) > MAX_RECORD_BYTES:
-        body = msgspec.json.encode(next(shorter))
-    return body
+    if len(body := _encode(record)) <= MAX_RECORD_BYTES:
+        return body
+    return next(body for body in map(_encode, _ever_shorter(record)) if len(body) <= MAX_RECORD_BYTES)
 
 
 def _ever_shorter(record: JobRecord) -> Iterator[JobRecord]:

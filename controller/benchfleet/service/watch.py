@@ -1,5 +1,6 @@
 """What the controller has read of one rank's logs."""
 
+import math
 from collections.abc import Sequence
 
 from benchfleet.diagnosis import RuleBook
@@ -44,7 +45,7 @@ class RankWatch:
         self.progressed = now
         self.reread_from = 1
         self.rereading = False
-        self.asked_again = -float("inf")
+        self.asked_again = -math.inf
         self.inherited = False
         """An earlier term started the attempt, and its stored log has not been read yet."""
         self.stored_bytes = 0
@@ -71,7 +72,8 @@ class RankWatch:
     def feed(self, chunk: LogChunk, stored_at: float, now: float) -> bool:
         """True if silence from here on would mean a hang."""
         step = self.steps[chunk.step]
-        step.furthest = max(step.furthest, chunk.offset + len(chunk.data))
+        if (end := chunk.offset + len(chunk.data)) > step.furthest:
+            step.furthest = end
         if not (data := continuation(chunk, step.length)):
             return False
         step.feed(data)

@@ -16,13 +16,19 @@ class MetricLine(Parser):
         # Anywhere but at the start, it is prose or a traced command (`+ echo ::metric …`).
         if not line.startswith(("::metric ", "::metric\t")):
             return
-        words = _WORD.findall(line)[1:]
+        words = (_WORD.findall(line) if '"' in line or "'" in line else line.split())[1:]
         value = number(words[1]) if len(words) > 1 else None
         if value is None or not (name := _unquoted(words[0])):
             self.warn(f"a name and then a plain number were expected in {line!r}")
             return
-        unit = " ".join(_unquoted(word) for word in words[2:] if "=" not in word)
-        labels = {key: _unquoted(text) for key, _, text in (word.partition("=") for word in words[2:] if "=" in word)}
+        unit_words, labels = [], {}
+        for word in words[2:]:
+            key, is_label, text = word.partition("=")
+            if is_label:
+                labels[key] = _unquoted(text)
+            else:
+                unit_words.append(_unquoted(word))
+        unit = " ".join(unit_words)
         better = direction(unit)
         match labels.pop("better", "").lower():
             case "higher":
