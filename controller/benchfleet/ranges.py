@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from benchfleet_proto.api import IdRange
 
@@ -19,7 +20,10 @@ def merged(ranges: Iterable[IdRange]) -> list[IdRange]:
 
 
 def ranges_of(ids: Iterable[int]) -> list[IdRange]:
-    return merged((number, number) for number in ids)
+    numbers = sorted(ids)
+    gaps = [(before, after) for before, after in pairwise(numbers) if after - before > 1]
+    firsts, lasts = [*numbers[:1], *(after for _, after in gaps)], [*(before for before, _ in gaps), *numbers[-1:]]
+    return list(zip(firsts, lasts, strict=True))
 
 
 def ids_in(ranges: Iterable[IdRange]) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """The live state as the facts that rebuild it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from benchfleet import ranges
@@ -31,22 +32,22 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
             yield facts.NodeLost(node.name)
         for kind, holds in node.holds.items():
             yield from (facts.HoldChanged(node.name, gpu, kind, reason) for gpu, reason in holds.items())
-    unfinished: dict[int, list[int]] = {number: [] for number in state.submissions}
-    for job in state.jobs.values():
-        unfinished[job.submission.submitted.id].append(job.id)
+    ids = sorted(state.jobs)
     for number, submission in state.submissions.items():
+        first = bisect_left(ids, number)
         yield facts.LiveSubmission(
             submission.submitted,
-            jobs=ranges.ranges_of(unfinished[number]),
+            jobs=ranges.ranges_of(ids[first : first + submission.unfinished]),
             bound=submission.bound,
             spare=ranges.ranges_of(job.id for cell in submission.cells.values() for job in cell.spare),
             samples={key: cell.samples for key, cell in submission.cells.items()},
         )
-    yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.jobs.values() if job.earlier)
+    yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.retried.values())
     for attempt in state.attempts.values():
         job = attempt.job
         yield facts.AttemptStarted(job.id, attempt.record, attempt.gang)
-        yield from (facts.RankLost(job.id, rank, attempt.exits[rank].detail) for rank in sorted(attempt.lost))
+        for rank in sorted(attempt.lost):
+            yield facts.RankLost(job.id, rank, attempt.exits[rank].detail)
         if attempt.first_failure is not None:
             yield facts.RankFailed(job.id, attempt.first_failure)
         if job.cancelled_by is not None:

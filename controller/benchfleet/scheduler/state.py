@@ -49,6 +49,8 @@ class State:
         self.fleet = Fleet()
         self.queue = Queue()
         self.jobs: dict[int, Job] = {}
+        self.retried: dict[int, Job] = {}
+        """Those that have had an attempt end."""
         self.submissions: dict[int, Submission] = {}
         self.attempts: dict[str, Attempt] = {}
         self.next_id = 1
@@ -132,7 +134,7 @@ class State:
             case facts.LiveSubmission():
                 self._expand(fact.submitted, fact)
             case facts.EarlierAttempts():
-                job = self.jobs[fact.job]
+                job = self.retried[fact.job] = self.jobs[fact.job]
                 job.earlier = tuple(fact.records)
                 self.queue.remove(job)
                 self._requeue(job, len(job.earlier))
@@ -149,6 +151,7 @@ class State:
         self._release(job)
         self.queue.remove(job)
         del self.jobs[job.id]
+        self.retried.pop(job.id, None)
         job.submission.unfinished -= 1
         if cell := job.cell:
             cell.unfinished -= 1
@@ -216,7 +219,7 @@ class State:
         if fact.ending:
             self._finish(job, fact.ending)
         else:
-            attempts = len(job.earlier)
+            self.retried[job.id], attempts = job, len(job.earlier)
             self.after(fact.backoff, lambda: self._requeue(job, attempts))
 
     def _release(self, job: Job) -> None:

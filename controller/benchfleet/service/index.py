@@ -1,5 +1,6 @@
 """Finished jobs and past submissions, in SQLite. The streams are the truth: this file can be deleted at any time."""
 
+import asyncio
 import contextlib
 import sqlite3
 import time
@@ -20,15 +21,17 @@ from benchfleet_proto.record import JobRecord
 FILE_NAME = "index-1.sqlite"
 """A release that changes the tables changes this name, and so rebuilds."""
 ROWS_PER_BATCH = 2000
-BUSY_ROWS = 8
-BUSY_COMMIT_SECONDS = 2.0
-"""Jobs end out of order, so nearly each dirties a page of its own. Batches of that many rows share a later commit."""
+COMMITS_PER_CHECKPOINT = 50
+ROWS_PER_CHECKPOINT = 2000
+PUT_OFF_SECONDS = 2.0
+"""Jobs end out of order, so nearly each dirties a page of its own, unless many share a commit."""
 
 _TABLES = """
 PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA cache_size = -16384;
+PRAGMA wal_autocheckpoint = 0;
 CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, name TEXT, ended_at TEXT, record BLOB);
 CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (ended_at);
 CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (name);
@@ -71,6 +74,8 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._commit_due = 0.0
+        self._commits = self._rows = 0
+        """Since the last checkpoint."""
         try:
             self._db = self._open()
         except sqlite3.DatabaseError:
@@ -104,22 +109,35 @@ class Index:
                         bodies.append(message.data)
                     if len(bodies) == ROWS_PER_BATCH:
                         self.add(stream, bodies, message.seq)
+                        await self.save()
                         bodies = []
                 self.add(stream, bodies, reader.next_seq - 1)
+                await self.save()
 
     def add(self, stream: str, bodies: Sequence[bytes], last_seq: int) -> None:
-        """What is not committed yet is seen all the same, and after a crash is read from the stream again."""
-        is_result = stream == subjects.RESULTS_STREAM
-        add_row = self._add_job if is_result else self._add_submission
+        """They are seen at once. After a crash before `save`, they are read from the stream again."""
+        add_row = self._add_job if stream == subjects.RESULTS_STREAM else self._add_submission
         for body in bodies:
             try:
                 add_row(body)
             except (msgspec.MsgspecError, zlib.error, OverflowError) as error:
                 log.warning("stored_message_skipped", stream=stream, error=str(error))
         self._db.execute("UPDATE positions SET seq = ? WHERE stream = ?", [last_seq, stream])
-        if not is_result or len(bodies) < BUSY_ROWS or time.monotonic() >= self._commit_due:
-            self._db.commit()
-            self._commit_due = time.monotonic() + BUSY_COMMIT_SECONDS
+        self._rows += len(bodies)
+
+    async def save(self, *, may_put_off: bool = False) -> None:
+        if may_put_off and time.monotonic() < self._commit_due:
+            return
+        self._db.commit()
+        self._commit_due, self._commits = time.monotonic() + PUT_OFF_SECONDS, self._commits + 1
+        if self._commits >= COMMITS_PER_CHECKPOINT or self._rows >= ROWS_PER_CHECKPOINT:
+            self._commits = self._rows = 0
+            # SQLite's own would hold up the controller while it waits for the disk.
+            await asyncio.to_thread(self._checkpoint)
+
+    def _checkpoint(self) -> None:
+        with contextlib.closing(sqlite3.connect(self._path)) as own:
+            own.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _add_job(self, body: bytes) -> None:
         key = _decode_key(body)

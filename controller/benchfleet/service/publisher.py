@@ -24,6 +24,7 @@ MAX_IN_FLIGHT = 256
 MAX_BYTES_IN_FLIGHT = 4 * MIB
 GATHER_SECONDS = 0.02
 """After a batch, so that results which come quickly share a write. A lone one never waits."""
+BUSY_MESSAGES = 8
 TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
 """A number is stored at most `MAX_IN_FLIGHT` out of order, so the latest of them are all among this many."""
 
@@ -92,6 +93,7 @@ class Publisher(Generic[T]):
                 self._last_seq += len(messages)
                 self._index.add(self._stream, [body for _, body, _ in messages], self._last_seq)
                 on_stored(self._backlog.drop_through(through))
+                await self._index.save(may_put_off=len(messages) >= BUSY_MESSAGES)
                 if self._journalled - self._backlog.stored < MAX_IN_FLIGHT:
                     await asyncio.sleep(GATHER_SECONDS)
 

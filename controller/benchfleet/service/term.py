@@ -31,7 +31,7 @@ from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.record import JobRecord
 
-BUSY_GATHER_SECONDS = 0.04
+BUSY_GATHER_SECONDS = 0.08
 """A busy controller hears its agents this often: each wake-up costs as much as several messages."""
 
 log = structlog.get_logger()
