@@ -42,7 +42,7 @@ class Fleet:
 
 def sweep(fleet: Fleet, jobs: int) -> float:
     """The controller's CPU seconds for a job."""
-    cpu, started = cpu_seconds(fleet.controller), time.monotonic()
+    cpu, broker_cpu, started = cpu_seconds(fleet.controller), cpu_seconds(fleet.broker), time.monotonic()
     receipt = fleet.submit(jobs)
     accepted, answers = time.monotonic() - started, []
     while fleet.unfinished():
@@ -52,12 +52,13 @@ def sweep(fleet: Fleet, jobs: int) -> float:
             answers.append((time.perf_counter() - asked) * 1000)
             time.sleep(0.1)
     cpu, seconds = cpu_seconds(fleet.controller) - cpu, time.monotonic() - started
+    broker_cpu = cpu_seconds(fleet.broker) - broker_cpu
     print(
         f"{fleet.size:,} nodes, {jobs:,} jobs: accepted in {accepted:.2f} s, done in {seconds:.0f} s\n"
         f"  {fleet.check(receipt)}"
     )
     print(
-        f"  {jobs / cpu:,.0f} jobs for each second of the controller's CPU\n"
+        f"  {jobs / cpu:,.0f} jobs for each second of the controller's CPU, and {jobs / broker_cpu:,.0f} of the broker's\n"
         f"  peak memory {peak_memory(fleet.controller):.0f} MB"
     )
     print(

@@ -10,11 +10,15 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import psutil
 
 import benchfleet
 import benchfleet_proto
+from benchfleet.cli.output import format_table
+from benchmarks.classify import logs
 from benchmarks.node.runners import SLOTS, Benchfleet, Floor, HyperQueue, Runner
 from benchmarks.rig import BENCHFLEET, Rig, cpu_seconds, memory, peak_memory, percentile
 
@@ -22,6 +26,8 @@ BATCH_JOBS = 2000
 START_SAMPLES = 60
 LOG_BYTES = 200_000_000
 LOG_LINE = "step 1200 | loss 2.3141 | lr 3.0e-04 | 48211 tokens a second | grad norm 0.93 | 412 ms"
+SAMPLE_BYTES = 4_000_000
+"""The varied log repeats after this many. Packing looks back only 64 KiB."""
 IDLE_SECONDS = 20
 
 
@@ -37,37 +43,49 @@ def start_delay(runner: Runner) -> float:
     return (float(b"".join(runner.output(["date", "+%s.%N"]))) - submitted) * 1000
 
 
-def big_log(runner: Runner) -> None:
-    size = sum(map(len, runner.output(["sh", "-c", f"yes '{LOG_LINE}' | head -c {LOG_BYTES}"])))
-    assert size == LOG_BYTES
+def big_logs(folder: Path) -> dict[str, list[str]]:
+    """Commands that print them. One line again and again packs far better than a real log, so both are measured."""
+    varied = folder / "varied.log"
+    with varied.open("wb") as file:
+        file.writelines([logs.sample("realistic", SAMPLE_BYTES)[:SAMPLE_BYTES]] * (LOG_BYTES // SAMPLE_BYTES))
+    return {"repeated": ["sh", "-c", f"yes '{LOG_LINE}' | head -c {LOG_BYTES}"], "varied": ["cat", str(varied)]}
 
 
-def compare(runners: dict[str, Runner], rounds: int) -> None:
+def read_back(runner: Runner, command: list[str]) -> None:
+    assert sum(map(len, runner.output(command))) == LOG_BYTES
+
+
+def compare(runners: dict[str, Runner], rounds: int, commands: dict[str, list[str]]) -> None:
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(rounds):
         for name, runner in runners.items():
             runner.batch(SLOTS)
-            figures[name, "rate"].append(BATCH_JOBS / timed(lambda: runner.batch(BATCH_JOBS)))  # noqa: B023
+            figures[name, "rate"].append(BATCH_JOBS / timed(partial(runner.batch, BATCH_JOBS)))
             figures[name, "start"] += [start_delay(runner) for _ in range(START_SAMPLES)]
-            figures[name, "log"].append(timed(lambda: big_log(runner)))  # noqa: B023
-    median = {key: statistics.median(values) for key, values in figures.items()}
-    print(f"{'':26}{'jobs a second':>26}{'submit to start':>20}{'p99':>9}{'200 MB log':>18}")
+            for kind, command in commands.items():
+                figures[name, kind].append(timed(partial(read_back, runner, command)))
+    titles = {"rate": "jobs a second", "start": "submit to start, ms"} | {kind: f"{kind} log, s" for kind in commands}
+    rows = []
     for name in runners:
-        rate, start, log = (median[name, what] for what in ("rate", "start", "log"))
-        ratios = [f"({median[name, what] / median['HyperQueue', what]:.2f}×)" for what in ("rate", "start", "log")]
-        spread = f"{min(figures[name, 'rate']):.0f}-{max(figures[name, 'rate']):.0f}"
-        p99 = percentile(figures[name, "start"], 0.99)
-        print(
-            f"{name:26}{rate:7.0f} {ratios[0]} {spread:>10}"
-            f"{start:9.1f} ms {ratios[1]}{p99:6.1f} ms{log:8.2f} s {ratios[2]}"
-        )
+        cells = []
+        for what in titles:
+            values = figures[name, what]
+            ratio = statistics.median(values) / statistics.median(figures["HyperQueue", what])
+            spread = (
+                f"p99 {percentile(values, 0.99):.3g}" if what == "start" else f"{min(values):.4g}-{max(values):.4g}"
+            )
+            cells.append(f"{statistics.median(values):.4g} = {ratio:.2f}× ({spread})")
+        rows.append([name, *cells])
+    print(format_table(["", *titles.values()], rows))
 
 
 def line_delay(rig: Rig) -> None:
     script = "sleep 1; for i in $(seq 100); do date +%s.%N; sleep 0.03; done"
     job = rig.client.submit(["sh", "-c", script]).submission
-    with subprocess.Popen([BENCHFLEET, "logs", "-f", f"--server={rig.url}", str(job)], stdout=subprocess.PIPE) as logs:
-        delays = [(time.time() - float(line)) * 1000 for line in logs.stdout or ()]
+    with subprocess.Popen(
+        [BENCHFLEET, "logs", "-f", f"--server={rig.url}", str(job)], stdout=subprocess.PIPE
+    ) as reader:
+        delays = [(time.time() - float(line)) * 1000 for line in reader.stdout or ()]
     print(
         f"a printed line reaches `logs -f` in {statistics.median(delays):.1f} ms "
         f"(worst of {len(delays)}: {max(delays):.1f})"
@@ -82,11 +100,14 @@ def idle(agent: psutil.Process) -> None:
     print(f"idle agent and keeper ({len(parts)} processes): {memory(*parts):.1f} MB, {share:.3%} of a core")
 
 
-def growth(rig: Rig, parts: dict[str, psutil.Process]) -> None:
-    before = {name: memory(process) for name, process in parts.items()}
-    big_log(Benchfleet(rig))
-    grown = (f"{name} {peak_memory(process) - before[name]:.0f} MB" for name, process in parts.items())
-    print(f"peak growth over a 200 MB log: {', '.join(grown)}")
+def growth(nats_server: str, kind: str, command: list[str]) -> None:
+    with Rig(nats_server) as rig:
+        parts = bring_up(rig)
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets this process's earlier peak.
+        before = {name: memory(process) for name, process in parts.items()}
+        read_back(Benchfleet(rig), command)
+        grown = (f"{name} {peak_memory(process) - before[name]:.0f} MB" for name, process in parts.items())
+        print(f"peak growth over a {kind} 200 MB log: {', '.join(grown)}")
 
 
 def start_up(rig: Rig) -> None:
@@ -103,7 +124,7 @@ def start_up(rig: Rig) -> None:
     seconds = defaultdict(list)
     for _ in range(15):
         for name, command in commands.items():
-            seconds[name].append(timed(lambda: subprocess.run(command, capture_output=True, check=True)))  # noqa: B023
+            seconds[name].append(timed(partial(subprocess.run, command, capture_output=True, check=True)))
     print("; ".join(f"{name} {statistics.median(values) * 1000:.0f} ms" for name, values in seconds.items()))
 
 
@@ -130,10 +151,11 @@ def main() -> None:
     version = subprocess.check_output([args.nats_server, "-v"], text=True).strip()
     print(f"{version}, {psutil.cpu_count()} cores, load {psutil.getloadavg()[0]:.1f}; medians of {args.rounds} rounds")
     with Rig(args.nats_server) as rig, Rig(args.nats_server, sync_always=True) as syncing:
-        parts = bring_up(rig)
+        parts, commands = bring_up(rig), big_logs(rig.folder)
         if not args.only_peers:
             idle(parts["agent"])
-            growth(rig, parts)
+            for kind, command in commands.items():
+                growth(args.nats_server, kind, command)
             line_delay(rig)
         runners: dict[str, Runner] = {
             "no scheduler": Floor(rig.folder),
@@ -143,7 +165,7 @@ def main() -> None:
         if not re.search(r"v2\.9\.", version):
             bring_up(syncing)
             runners["benchfleet, syncing always"] = Benchfleet(syncing)
-        compare(runners, args.rounds)
+        compare(runners, args.rounds, commands)
         if not args.only_peers:
             start_up(rig)
 
