@@ -58,7 +58,7 @@ def sweep(fleet: Fleet, jobs: int) -> float:
         f"  {fleet.check(receipt)}"
     )
     print(
-        f"  {jobs / cpu:,.0f} jobs for each second of the controller's CPU, and {jobs / broker_cpu:,.0f} of the broker's\n"
+        f"  {jobs / cpu:,.0f} jobs for each second of the controller's CPU (the broker: {jobs / broker_cpu:,.0f})\n"
         f"  peak memory {peak_memory(fleet.controller):.0f} MB"
     )
     print(

@@ -27,7 +27,7 @@ START_SAMPLES = 60
 LOG_BYTES = 200_000_000
 LOG_LINE = "step 1200 | loss 2.3141 | lr 3.0e-04 | 48211 tokens a second | grad norm 0.93 | 412 ms"
 SAMPLE_BYTES = 4_000_000
-"""The varied log repeats after this many. Packing looks back only 64 KiB."""
+"""A mix repeats after this many. Packing looks back only 64 KiB."""
 IDLE_SECONDS = 20
 
 
@@ -44,11 +44,15 @@ def start_delay(runner: Runner) -> float:
 
 
 def big_logs(folder: Path) -> dict[str, list[str]]:
-    """Commands that print them. One line again and again packs far better than a real log, so both are measured."""
-    varied = folder / "varied.log"
-    with varied.open("wb") as file:
-        file.writelines([logs.sample("realistic", SAMPLE_BYTES)[:SAMPLE_BYTES]] * (LOG_BYTES // SAMPLE_BYTES))
-    return {"repeated": ["sh", "-c", f"yes '{LOG_LINE}' | head -c {LOG_BYTES}"], "varied": ["cat", str(varied)]}
+    """Commands that print them: one line again and again, a mix of lines, and that mix with nccl-tests' rows in it."""
+    commands = {"repeated": ["sh", "-c", f"yes '{LOG_LINE}' | head -c {LOG_BYTES}"]}
+    tables = logs.sample("realistic", 2 * SAMPLE_BYTES)
+    varied = b"".join(line for line in tables.splitlines(keepends=True) if b" float " not in line)
+    for kind, text in (("varied", varied), ("tabular", tables)):
+        with (folder / f"{kind}.log").open("wb") as file:
+            file.writelines([text[:SAMPLE_BYTES]] * (LOG_BYTES // SAMPLE_BYTES))
+        commands[kind] = ["cat", file.name]
+    return commands
 
 
 def read_back(runner: Runner, command: list[str]) -> None:
