@@ -11,7 +11,7 @@ import msgspec
 import nats.errors
 
 from benchfleet_agent.attempt import Attempt, Record
-from benchfleet_agent.errands import ErrandFailed, run_errand
+from benchfleet_agent.errand_runner import ErrandFailed, run_errand
 from benchfleet_agent.keeper.layout import Layout
 from benchfleet_agent.link import Link
 from benchfleet_agent.planning import Planner

@@ -4,13 +4,12 @@ import asyncio
 import errno
 import os
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
-import structlog
 
-from benchfleet_agent import attempt as stored
+from benchfleet_agent import stored
 from benchfleet_agent.artifacts import Artifacts
 from benchfleet_agent.attempt import Attempt, Record
 from benchfleet_agent.config import Config
@@ -19,8 +18,9 @@ from benchfleet_agent.gpus import Monitor
 from benchfleet_agent.health import Health
 from benchfleet_agent.keeper import processes
 from benchfleet_agent.keeper.protocol import Outcome
-from benchfleet_agent.keepers import Keeper, end_orphan, find_keepers, start_keeper
+from benchfleet_agent.keepers import Keeper, Keepers
 from benchfleet_agent.link import Link
+from benchfleet_agent.orphans import end_orphan
 from benchfleet_agent.outbox import Outbox
 from benchfleet_agent.outcomes import make_exit
 from benchfleet_agent.planning import Planner, free_port
@@ -41,8 +41,6 @@ from benchfleet_proto.messages import (
 )
 
 MAX_FORGOTTEN = 10_000
-MAX_ANCESTORS = 64
-KEEPER_RESTART_SECONDS = 0.2
 
 _KILL_DETAILS = {
     "cancelled": "the job was cancelled",
@@ -50,23 +48,6 @@ _KILL_DETAILS = {
     "peer_failed": "another rank of the gang failed",
     "superseded": "the controller no longer wants this attempt",
 }
-
-log = structlog.get_logger()
-
-
-def ownership(marks: set[int]) -> Callable[[int], bool]:
-    """Whether a process belongs to an attempt with one of these marks. Any thread may ask."""
-
-    def owns(pid: int) -> bool:
-        for _ in range(MAX_ANCESTORS):
-            mark = processes.read_mark(pid)
-            if mark and mark - mark % processes.MARKS_PER_ATTEMPT in marks:
-                return True
-            if (pid := processes.parent_of(pid)) <= 1:
-                break
-        return False
-
-    return owns
 
 
 class Attempts:
@@ -96,27 +77,21 @@ class Attempts:
         self._artifacts = Artifacts(state, config.node, self.planner, link)
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._ports: set[int] = set()
-        self._keepers: list[Keeper] = []
-        self._keeper: Keeper | None = None
-        self._keeper_ready = asyncio.Event()
+        self._keepers = Keepers(self._hear, self._recover)
 
     async def adopt(self) -> None:
         """Take over what earlier agents left, and start this one's keeper."""
-        self._keepers = await find_keepers(self._state)
-        kept = {token for keeper in self._keepers for token in keeper.tokens}
+        kept = await self._keepers.find_earlier(self._state)
         for token in stored.stored_tokens(self._state):
             if record := stored.read_record(self._state, token):
                 attempt = self._hold(record)
                 self.shipper.restore(attempt)
                 self.recorder.adopt(token, record.assignment.gpus, record.gpu_mark)
                 if token not in kept:
-                    self._recover(attempt)
+                    self._recover(token)
         for path in stored.leftovers(self._state, {*self.held, *kept}):
             self._tasks.create_task(asyncio.to_thread(stored.remove_tree, path))
-        for keeper in self._keepers:
-            self._tasks.create_task(self._follow(keeper))
-        self._tasks.create_task(self._run_own_keeper())
-        await self._keeper_ready.wait()
+        await self._keepers.start(self._state, self.planner.environment, self._tasks)
 
     def obey(self, order: Assign | Kill | Forget | Resend | CheckHealth | Describe) -> None:
         attempt = self.held.get(order.token)
@@ -162,8 +137,8 @@ class Attempts:
         attempt = self._hold(Record(assignment=assignment, cluster=memory.cluster, mark=mark, port=port))
         if assignment.spec.shipped:
             self._tasks.create_task(self._start_with_files(attempt))
-        elif self._keeper and self._health.decided.is_set():
-            self._start(attempt, self._keeper)
+        elif self._keepers.own and self._health.decided.is_set():
+            self._start(attempt, self._keepers.own)
         else:
             self._tasks.create_task(self._start_later(attempt))
 
@@ -173,10 +148,10 @@ class Attempts:
             self._start(attempt, keeper)
 
     async def _ready_keeper(self) -> Keeper:
-        while not (self._keeper and self._health.decided.is_set()):
-            await self._keeper_ready.wait()
+        while not (self._keepers.own and self._health.decided.is_set()):
+            await self._keepers.own_is_ready.wait()
             await self._health.decided.wait()
-        return self._keeper
+        return self._keepers.own
 
     async def _start_with_files(self, attempt: Attempt) -> None:
         """Nothing is on record until the keeper has it, so after a restart the controller assigns it again."""
@@ -220,8 +195,7 @@ class Attempts:
 
     def _kill(self, attempt: Attempt, order: Kill) -> None:
         detail = _KILL_DETAILS[order.reason]
-        keeper = next((keeper for keeper in self._keepers if attempt.token in keeper.tokens), None)
-        if keeper:
+        if keeper := self._keepers.holding(attempt.token):
             keeper.send(type="stop", token=attempt.token, reason=order.reason, detail=detail, quiet_at=order.quiet_at)
         elif attempt.ended:
             self.report(attempt)
@@ -252,37 +226,10 @@ class Attempts:
         attempt.exit = msgspec.structs.replace(before, evidence=before.evidence + evidence, health_unchecked=False)
         self.report(attempt)
 
-    async def _run_own_keeper(self) -> None:
-        while True:
-            keeper, process = await start_keeper(self._state, self.planner.environment)
-            self._keepers.append(keeper)
-            self._keeper = keeper
-            self._keeper_ready.set()
-            await self._follow(keeper)
-            log.error("keeper_died", exit_code=await asyncio.to_thread(process.wait), attempts=len(keeper.tokens))
-            await asyncio.sleep(KEEPER_RESTART_SECONDS)
-
-    async def _follow(self, keeper: Keeper) -> None:
-        """Until it dies or, if it is an earlier agent's, has nothing left."""
-        if keeper.tokens or keeper is self._keeper:
-            async for message in keeper.messages():
-                self._hear(keeper, message)
-                if not (keeper.tokens or keeper is self._keeper):
-                    break
-        keeper.close()
-        self._keepers.remove(keeper)
-        if keeper is self._keeper:
-            self._keeper = None
-            self._keeper_ready.clear()
-        for token in keeper.tokens & self.held.keys():
-            self._recover(self.held[token])
-
-    def _hear(self, keeper: Keeper, message: dict[str, Any]) -> None:
+    def _hear(self, message: dict[str, Any]) -> None:
         attempt = self.held.get(message.get("token", ""))
-        if message["type"] == "ended":
-            keeper.tokens.discard(message["token"])
-            if attempt:
-                self._end(attempt, message["outcome"])
+        if message["type"] == "ended" and attempt:
+            self._end(attempt, message["outcome"])
         elif message["type"] == "output" and attempt:
             attempt.lengths = message["lengths"]
             self.shipper.ship(attempt)
@@ -290,8 +237,10 @@ class Attempts:
             self._state.write_failed = True
             self._outbox.beat()
 
-    def _recover(self, attempt: Attempt) -> None:
+    def _recover(self, token: str) -> None:
         """No keeper has it."""
+        if (attempt := self.held.get(token)) is None:
+            return
         if outcome := stored.read_outcome(self._state, attempt.token):
             self._end(attempt, outcome)
         else:

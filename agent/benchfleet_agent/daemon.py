@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 
 from benchfleet_agent.attempts import Attempts
 from benchfleet_agent.config import Config
-from benchfleet_agent.errands import expand_glob
+from benchfleet_agent.errand_runner import expand_glob
 from benchfleet_agent.gpus import Monitor
 from benchfleet_agent.health import Health
 from benchfleet_agent.link import Link, own_address

@@ -8,28 +8,26 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import structlog
 
-from benchfleet_agent.attempt import Record, log_size
-from benchfleet_agent.keeper import cgroups, processes
-from benchfleet_agent.keeper.host import as_user
 from benchfleet_agent.keeper.layout import Layout
-from benchfleet_agent.keeper.protocol import VERSION, Outcome, StepOutcome, User
-from benchfleet_agent.keeper.sweep import WRAPPER_KILL_SECONDS
+from benchfleet_agent.keeper.protocol import VERSION
 from benchfleet_proto.errors import BenchfleetError
 from benchfleet_proto.units import MIB
 
 HELLO_SECONDS = 20.0
 MAX_MESSAGE_BYTES = 16 * MIB
+RESTART_SECONDS = 0.2
+
+log = structlog.get_logger()
 
 
 class Keeper:
@@ -79,6 +77,59 @@ class Keeper:
         return message
 
 
+class Keepers:
+    """This agent's keeper, which is started again whenever it dies, and those of earlier agents."""
+
+    def __init__(self, hear: Callable[[dict[str, Any]], None], on_abandoned: Callable[[str], None]) -> None:
+        """`on_abandoned` is given the token of each attempt that a keeper held when it went."""
+        self.own: Keeper | None = None
+        self.own_is_ready = asyncio.Event()
+        self._all: list[Keeper] = []
+        self._hear = hear
+        self._on_abandoned = on_abandoned
+
+    def holding(self, token: str) -> Keeper | None:
+        return next((keeper for keeper in self._all if token in keeper.tokens), None)
+
+    async def find_earlier(self, layout: Layout) -> set[str]:
+        """Returns the tokens that they hold. Nothing is heard of them before `start`."""
+        self._all = await find_keepers(layout)
+        return {token for keeper in self._all for token in keeper.tokens}
+
+    async def start(self, layout: Layout, environment: dict[str, str], tasks: asyncio.TaskGroup) -> None:
+        for keeper in self._all:
+            tasks.create_task(self._follow(keeper))
+        tasks.create_task(self._keep_own_running(layout, environment))
+        await self.own_is_ready.wait()
+
+    async def _keep_own_running(self, layout: Layout, environment: dict[str, str]) -> None:
+        while True:
+            keeper, process = await start_keeper(layout, environment)
+            self._all.append(keeper)
+            self.own = keeper
+            self.own_is_ready.set()
+            await self._follow(keeper)
+            log.error("keeper_died", exit_code=await asyncio.to_thread(process.wait), attempts=len(keeper.tokens))
+            await asyncio.sleep(RESTART_SECONDS)
+
+    async def _follow(self, keeper: Keeper) -> None:
+        """Until it dies or, if it is an earlier agent's, has nothing left."""
+        if keeper.tokens or keeper is self.own:
+            async for message in keeper.messages():
+                if message["type"] == "ended":
+                    keeper.tokens.discard(message["token"])
+                self._hear(message)
+                if not (keeper.tokens or keeper is self.own):
+                    break
+        keeper.close()
+        self._all.remove(keeper)
+        if keeper is self.own:
+            self.own = None
+            self.own_is_ready.clear()
+        for token in keeper.tokens:
+            self._on_abandoned(token)
+
+
 async def find_keepers(layout: Layout) -> list[Keeper]:
     keepers = []
     for name in os.listdir(layout.keepers):
@@ -98,7 +149,7 @@ async def start_keeper(layout: Layout, environment: dict[str, str]) -> tuple[Kee
     program = Path(__file__).absolute().with_name("keeper") / "__main__.py"
     errors = f"{layout.root}/keeper.log"
     try:
-        with socket.socket(socket.AF_UNIX) as listener, _short_path(layout, name) as path, open(errors, "ab") as log:
+        with socket.socket(socket.AF_UNIX) as listener, _short_path(layout, name) as path, open(errors, "ab") as file:
             listener.bind(path)
             listener.listen()
             # Connected first, so that the keeper never finds itself without an agent and exits.
@@ -106,8 +157,8 @@ async def start_keeper(layout: Layout, environment: dict[str, str]) -> tuple[Kee
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", program, layout.root, name, str(listener.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=file,
+                stderr=file,
                 cwd="/",
                 env=environment,
                 pass_fds=[listener.fileno()],
@@ -119,50 +170,6 @@ async def start_keeper(layout: Layout, environment: dict[str, str]) -> tuple[Kee
     if not await keeper.greet():
         raise BenchfleetError(f"the keeper did not start; see {errors}")
     return keeper, process
-
-
-def end_orphan(layout: Layout, record: Record, user: User | None, environment: dict[str, str]) -> Outcome:
-    """Kill what is left of an attempt whose keeper died, and record that. It blocks."""
-    token, spec = record.assignment.token, record.assignment.spec
-    marks = range(record.mark, record.mark + len(spec.steps))
-    if record.wrapper:
-        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
-            subprocess.run(
-                processes.kill_command(record.wrapper, marks),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=environment | record.assignment.origin.search_env,
-                timeout=WRAPPER_KILL_SECONDS,
-                **as_user(user),
-            )
-    tree = cgroups.Cgroups(cgroups.own_cgroup())
-    cgroup = tree.path(str(record.mark)) if tree.delegated else None
-    family = processes.Family(marks, wrapped=bool(record.wrapper))
-    deadline = time.monotonic() + processes.UNKILLABLE_SECONDS
-    while (pids := family.alive(None, cgroups.members(cgroup) if cgroup else ())) and time.monotonic() < deadline:
-        processes.send_signal(pids, signal.SIGKILL)
-        time.sleep(0.05)
-    if cgroup:
-        cgroups.remove(cgroup)
-    steps = [_unknown_step(step.name, log_size(layout, token, index)) for index, step in enumerate(spec.steps)]
-    detail = "the node restarted, or its keeper process died"
-    outcome: Outcome = {"steps": steps, "stop": "lost", "detail": detail, "survivors": bool(pids)}
-    with contextlib.suppress(OSError):
-        layout.save_outcome(token, outcome)
-    return outcome
-
-
-def _unknown_step(name: str, log_bytes: int) -> StepOutcome:
-    return {
-        "name": name,
-        "state": "stopped" if log_bytes else "not_run",
-        "exit_code": None,
-        "seconds": 0.0,
-        "peak_memory": None,
-        "log_bytes": log_bytes,
-        "dropped_bytes": 0,
-    }
 
 
 @contextlib.contextmanager

@@ -5,12 +5,13 @@ import signal
 
 import structlog
 
-from benchfleet_agent import attempt as stored
-from benchfleet_agent.attempts import ownership
+from benchfleet_agent import stored
 from benchfleet_agent.config import Config
 from benchfleet_agent.daemon import Daemon, RefusedError
 from benchfleet_agent.gpus import open_monitor
-from benchfleet_agent.keepers import end_orphan, find_keepers
+from benchfleet_agent.keeper.processes import ownership
+from benchfleet_agent.keepers import find_keepers
+from benchfleet_agent.orphans import end_orphan
 from benchfleet_agent.planning import inherited_environment
 from benchfleet_agent.state import StateFolder
 from benchfleet_proto.errors import BenchfleetError

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet_agent.attempts import ownership
 from benchfleet_agent.keeper import cgroups
-from benchfleet_agent.keeper.processes import kill_command, read_mark
+from benchfleet_agent.keeper.processes import kill_command, ownership, read_mark
 from benchfleet_proto.messages import CheckHealth, Exit, Heartbeat, Kill
 from tests.support.fake_controller import assignment, is_alive
 from tests.support.waiting import eventually

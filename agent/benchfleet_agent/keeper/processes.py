@@ -10,7 +10,7 @@ import re
 import resource
 import signal
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 RLIMIT_LOCKS = 10
 MARK_VARIABLE = "BENCHFLEET_MARK"
@@ -19,6 +19,7 @@ MARKS_PER_ATTEMPT = 128
 LIMIT_MARKS = resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
 UNKILLABLE_SECONDS = 30.0
 """How long a process may outlive SIGKILL. A GPU driver can take many seconds to let one go."""
+MAX_ANCESTORS = 64
 
 _RECENT_SECONDS = 1.0
 _RECENT_PIDS = 256
@@ -64,6 +65,21 @@ def read_mark(pid: int, *, in_environment: bool = False) -> int | None:
 def parent_of(pid: int) -> int:
     fields = _status(pid)
     return int(fields[1]) if fields else 0
+
+
+def ownership(marks: set[int]) -> Callable[[int], bool]:
+    """Whether a process belongs to an attempt with one of these marks. Any thread may ask."""
+
+    def owns(pid: int) -> bool:
+        for _ in range(MAX_ANCESTORS):
+            mark = read_mark(pid)
+            if mark and mark - mark % MARKS_PER_ATTEMPT in marks:
+                return True
+            if (pid := parent_of(pid)) <= 1:
+                break
+        return False
+
+    return owns
 
 
 def boot_seconds() -> float:
