@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from benchfleet.cli.output import format_table
+from benchfleet.terminal import format_table
 from benchmarks.compare.simulation import CELLS, NOISES, Case, rates
 
 MAX_FALSE_RATE, MIN_POWER = 0.05, 0.90

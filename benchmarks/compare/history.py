@@ -10,8 +10,8 @@ import time
 
 import msgspec
 
-from benchfleet.cli.output import format_table
 from benchfleet.service.index import Index
+from benchfleet.terminal import format_table
 from benchfleet_proto import subjects
 from benchfleet_proto.record import AttemptRecord, JobRecord, Metric, NodeShare, timestamp
 from benchmarks.rig import BENCHFLEET, Rig

@@ -1,17 +1,20 @@
 """Jobs in words."""
 
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
 from benchfleet_proto.record import AttemptRecord, Diagnosis, JobRecord, Metric, NodeShare
-from benchfleet_proto.spec import Param, Params, param_text
+from benchfleet_proto.spec import Params, param_text
 from benchfleet_proto.subjects import IMPORTED_NODE
 from benchfleet_proto.units import format_duration, format_size
 
 MAX_HEADLINE_METRICS = 4
 MAX_QUOTED_CHARACTERS = 160
+
+_NO_NAME = re.compile(r"[-+.\d]+|true|false|.*/.*", re.DOTALL)
 
 
 def shortened(text: str, most: int) -> str:
@@ -26,18 +29,25 @@ def place_text(nodes: Sequence[NodeShare]) -> str:
     return "; ".join(map(share_text, nodes))
 
 
-def short_param(value: Param) -> str:
+def short_param(text: str) -> str:
     """Of a path, the file's name is what tells cells apart."""
-    text = param_text(value)
     return PurePosixPath(text).name if text.startswith(("/", "~/")) and " " not in text else text
 
 
+def table_names(params: Iterable[tuple[str, str]]) -> set[str]:
+    """The keys that may be tables of a matrix. No table is named by a number or a path."""
+    return {key for key, text in params if not _NO_NAME.fullmatch(text)}
+
+
+def is_field(key: str, tables: Iterable[str]) -> bool:
+    """A table sets `backend`, and fields such as `backend_box` that usually follow from it."""
+    return any(key.startswith(f"{table}_") for table in tables)
+
+
 def params_text(params: Params) -> str:
-    # A table's fields follow from its name. A number or a path is no such name: `n_threads` is not a field of `n`.
-    names = (key for key, value in params.items() if isinstance(value, str) and "/" not in value)
-    prefixes = tuple(f"{key}_" for key in names)
-    own = (key for key in params if not key.startswith(prefixes))
-    return " ".join(f"{key}={short_param(params[key])}" for key in own)
+    texts = {key: param_text(value) for key, value in params.items()}
+    tables = table_names(texts.items())
+    return " ".join(f"{key}={short_param(text)}" for key, text in texts.items() if not is_field(key, tables))
 
 
 def command_text(command: str | list[str] | None) -> str:
@@ -63,11 +73,6 @@ def labels_text(metric: Metric) -> str:
     return " ".join(f"{key}={value}" for key, value in metric.labels.items())
 
 
-def own_metrics(metrics: Iterable[Metric]) -> list[Metric]:
-    """Those that the job reported, as opposed to its time and memory."""
-    return [metric for metric in metrics if metric.tool != "benchfleet"]
-
-
 def failure_of(record: JobRecord) -> Diagnosis | None:
     """None unless the job failed, and its last attempt was diagnosed."""
     return record.attempts[-1].diagnosis if record.state == "failed" and record.attempts else None
@@ -79,7 +84,7 @@ def headline(record: JobRecord) -> str:
         return diagnosis_text(diagnosis)
     if record.state != "succeeded":
         return record.reason.text if record.reason else ""
-    metrics = own_metrics(record.metrics)
+    metrics = [metric for metric in record.metrics if metric.is_own]
     shown = [f"{metric.name} {value_text(metric)}" for metric in metrics[:MAX_HEADLINE_METRICS]]
     return "   ".join(shown) + (f"   (+{len(metrics) - len(shown)} more)" if len(metrics) > len(shown) else "")
 

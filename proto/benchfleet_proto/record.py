@@ -12,8 +12,8 @@ from benchfleet_proto.spec import Params
 from benchfleet_proto.telemetry import GpuTelemetry
 
 MAX_RECORD_BYTES = 512 * 1024
-OWN_TOOL = "benchfleet"
-"""The `tool` of the metrics that no benchmark printed: time, memory and energy."""
+BUILTIN_TOOL = "benchfleet"
+"""The `tool` of the metrics that no job printed: time, memory and energy."""
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
@@ -53,6 +53,11 @@ class Metric(Struct, frozen=True, kw_only=True):
     step: str | None = None
     partial: bool = False
     """It comes from an attempt that did not succeed."""
+
+    @property
+    def is_own(self) -> bool:
+        """The job reported it, unlike its wall time and memory."""
+        return self.tool != BUILTIN_TOOL
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.text import encoding_of
+from benchfleet_proto.text import did_you_mean, encoding_of
 
 MAX_FILE_BYTES = 2**20
 
@@ -75,10 +75,7 @@ def _read_file(path: str, names: list[str]) -> dict[str, object]:
         spelling = key.lower().replace("-", "_")
         name = spelling if spelling in names else spelling.removesuffix("s")
         if name not in names:
-            import difflib
-
-            nearest = difflib.get_close_matches(spelling, names, n=1)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"the settings are {', '.join(names)}"
+            hint = did_you_mean(spelling, names) or f"the settings are {', '.join(names)}"
             raise InputError(f"{path} has an unknown setting {key!r}; {hint}")
         if name in settings:
             raise InputError(f"{path} sets {name} twice; keep one")

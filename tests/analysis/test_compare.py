@@ -147,6 +147,11 @@ def test_ignore(cli):
     assert cli("compare", base, new, "--ignore", "image").status == 1
 
 
+def test_a_parameter_that_only_looks_like_a_field_is_named_as_a_difference():
+    records = [record for n in (1, 2) for record in repeats(10 * n, rate, params={"n": n, "n_threads": 4 * n})]
+    assert "n_threads" in repr(compare_by(records, "n", "1"))
+
+
 def test_by_a_parameter_that_fields_and_labels_follow():
     records = [
         record
@@ -217,7 +222,7 @@ def test_memory_at_the_size_of_the_keeper_does_not_gate(base, new, outcome):
 def test_a_narrow_terminal_gets_every_word_of_a_table(cli, monkeypatch, columns):
     sides = repeats(), repeats(0.9)
     wide = cli("compare", *sides).out.split("\n\n")[0].split("\n")[2:]
-    monkeypatch.setattr("benchfleet.cli.output.terminal_width", lambda: columns)
+    monkeypatch.setattr("benchfleet.terminal.terminal_width", lambda: columns)
     narrow = cli("compare", *sides).out.split("\n\n")[0].split("\n")[2:]
     assert max(map(len, narrow)) <= columns
     assert " ".join(narrow).split() == " ".join(wide).split()

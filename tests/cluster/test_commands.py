@@ -108,7 +108,7 @@ def test_a_job_that_nothing_fits_says_so_and_still_queues(fleet):
         (["run", "missing.toml"], 2, "missing.toml"),
         (["show", "999999"], 2, "there is no job 999999"),
         (["logs", "no.such.name"], 2, "there is no job named"),
-        (["drain", "fst"], 2, "did you mean fast?"),
+        (["drain", "fst"], 2, "did you mean 'fast'?"),
         (["drain", "fast:9"], 2, "fast has no GPU 9"),
         (["jbos"], 2, "did you mean 'jobs'?"),
     ],

@@ -74,7 +74,7 @@ def test_labels_pick_rows(size):
 
 def test_missing():
     rows = [row("new", 1.0, size="1M")]
-    assert failures(rows, metric="summ", min=0)[0].text == "summ never appeared; did you mean sum?"
+    assert failures(rows, metric="summ", min=0)[0].text == "summ never appeared; did you mean 'sum'?"
     assert "there is sum [size=1M]" in failures(rows, labels={"size": "2M"}, min=0)[0].text
     assert failures(rows, step="new", against="old")[0].text == "sum in step old never appeared"
     assert not failures(rows, step="new", against="old", if_missing="skip")

@@ -16,6 +16,12 @@ def test_a_flood_is_packed():
     assert decode_chunk(body) == LogChunk(step=1, offset=7, data=FLOOD)
 
 
+def test_a_stored_packed_chunk_keeps_its_meaning():
+    block = b"\x2fa\n\x02\x00\x06\x50\na\na\n"
+    stored = msgspec.msgpack.encode({"version": 1, "step": 0, "offset": 5, "data": b"", "packed": block})
+    assert decode_chunk(stored) == LogChunk(step=0, offset=5, data=b"a\n" * 16)
+
+
 @pytest.mark.parametrize(
     "data, may_pack",
     [(FLOOD, False), (FLOOD[: MIN_PACKED_BYTES - 1], True), (random.Random(1).randbytes(MAX_CHUNK_BYTES), True)],

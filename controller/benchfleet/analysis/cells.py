@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from benchfleet_proto.record import FINAL_STATES, JobRecord, Metric, NodeShare
+from benchfleet_proto.record import BUILTIN_TOOL, FINAL_STATES, JobRecord, Metric, NodeShare
 from benchfleet_proto.spec import Params, param_text
 from benchfleet_proto.subjects import IMPORTED_NODE
 
@@ -52,7 +52,7 @@ class Series:
 
     @property
     def is_own(self) -> bool:
-        return is_own(self)
+        return self.tool != BUILTIN_TOOL
 
     @property
     def median(self) -> float | None:
@@ -93,11 +93,6 @@ class Cell:
 
     def in_state(self, state: str) -> list[JobRecord]:
         return [record for record in self.records if record.state == state]
-
-
-def is_own(metric: Metric | Series) -> bool:
-    """The job reported it, unlike its wall time and memory."""
-    return metric.tool != "benchfleet"
 
 
 def group_cells(records: Iterable[JobRecord], *, pool: bool = False) -> list[Cell]:
@@ -186,7 +181,7 @@ def _add(cell: Cell, record: JobRecord) -> None:
     if record.state != "succeeded":
         return
     readings: dict[MetricKey, list[float]] = {}
-    has_total = any(metric.step is None and not is_own(metric) for metric in record.metrics)
+    has_total = any(metric.step is None and not metric.is_own for metric in record.metrics)
     for metric in record.metrics:
         if not metric.partial:
             key = _key(metric, has_total)
@@ -201,5 +196,5 @@ def _add(cell: Cell, record: JobRecord) -> None:
 
 def _key(metric: Metric, has_total: bool) -> MetricKey:
     # A lone command's step is `main`, and an imported log has none: they must match.
-    plain = metric.step == "main" and (is_own(metric) or not has_total)
+    plain = metric.step == "main" and (metric.is_own or not has_total)
     return MetricKey(metric.name, None if plain else metric.step, tuple(sorted(metric.labels.items())), metric.unit)

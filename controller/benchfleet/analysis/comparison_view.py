@@ -10,7 +10,7 @@ from benchfleet.analysis.dimensions import HARDWARE, NAME, KeyColumns, Tags
 from benchfleet.analysis.findings import Comparison, Finding, Verdict
 from benchfleet.analysis.intervals import MIN_LAUNCHES
 from benchfleet.analysis.tables import Table, clipped, markdown_text, metric_title, quantity
-from benchfleet.cli.output import printable
+from benchfleet.terminal import printable
 
 MAX_ROWS = 200
 """That many still fit in a comment on a pull request."""

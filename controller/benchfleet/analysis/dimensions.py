@@ -1,15 +1,15 @@
 """What tells rows apart: parameters, labels and facts about the jobs. Tables and charts show only those that do."""
 
-import difflib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Literal, NamedTuple, TypeVar
 
 from benchfleet.analysis.cells import Cell, Series
+from benchfleet.job_text import is_field, short_param, table_names
 from benchfleet.wording import first_few
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import Params, param_text
+from benchfleet_proto.text import did_you_mean
 
 MAX_NAMES_LISTED = 12
 
@@ -55,9 +55,8 @@ def keys_of(rows: Iterable[Mapping[K, object]]) -> list[K]:
     return list(dict.fromkeys(key for row in rows for key in row))
 
 
-def is_field(key: str, keys: Iterable[str]) -> bool:
-    """A table in a matrix sets `backend`, and fields such as `backend_box` that usually follow from it."""
-    return any(key.startswith(f"{other}_") for other in keys)
+def _tables_in(rows: Iterable[Tags]) -> set[str]:
+    return table_names({(at.key, text) for row in rows for at, text in row.items() if at.kind == "param"})
 
 
 def distinguishing(rows: Sequence[Mapping[K, str]], keys: Iterable[K]) -> list[K]:
@@ -74,12 +73,11 @@ def distinguishing(rows: Sequence[Mapping[K, str]], keys: Iterable[K]) -> list[K
 
 def axes(rows: Sequence[Tags], first: Dimension | None = None) -> list[Dimension]:
     """The fewest dimensions that tell the rows apart, the sweep's own axes by preference."""
-    every = keys_of(rows)
-    params = [dimension.key for dimension in every if dimension.kind == "param"]
+    every, tables = keys_of(rows), _tables_in(rows)
 
     def rank(dimension: Dimension) -> int:
         if dimension.kind == "param":
-            return 1 + is_field(dimension.key, params)
+            return 1 + is_field(dimension.key, tables)
         return 3 if dimension.kind == "label" else 4
 
     return distinguishing(rows, sorted(every, key=lambda dimension: 0 if dimension == first else rank(dimension)))
@@ -87,11 +85,10 @@ def axes(rows: Sequence[Tags], first: Dimension | None = None) -> list[Dimension
 
 def columns(rows: Sequence[Tags]) -> list[Dimension]:
     """`axes`, and whatever else varies that a reader would miss, in the order of a table."""
-    needed, every = axes(rows), keys_of(rows)
-    params = [dimension.key for dimension in every if dimension.kind == "param"]
+    needed, every, tables = axes(rows), keys_of(rows), _tables_in(rows)
 
     def is_shown(dimension: Dimension) -> bool:
-        plain = dimension.kind == "job" or (dimension.kind == "param" and not is_field(dimension.key, params))
+        plain = dimension.kind == "job" or (dimension.kind == "param" and not is_field(dimension.key, tables))
         return dimension in needed or (plain and bool(distinguishing(rows, [dimension])))
 
     order = {NAME: 0, SUBMISSION: 0, HARDWARE: 3}
@@ -101,16 +98,13 @@ def columns(rows: Sequence[Tags]) -> list[Dimension]:
 def constants(rows: Sequence[Tags]) -> Tags:
     """What all the rows share, but for a table's fields."""
     shared = {key: value for key, value in rows[0].items() if value and all(row.get(key) == value for row in rows)}
-    params = [dimension.key for dimension in shared if dimension.kind == "param"]
-    return {at: value for at, value in shared.items() if not (at.kind == "param" and is_field(at.key, params))}
+    tables = _tables_in([shared])
+    return {at: value for at, value in shared.items() if not (at.kind == "param" and is_field(at.key, tables))}
 
 
 def short_texts(values: Iterable[str]) -> dict[str, str]:
     """Paths as their file names, where those still differ."""
-    short = {
-        value: PurePosixPath(value).name if value.startswith(("/", "~/")) and " " not in value else value
-        for value in values
-    }
+    short = {value: short_param(value) for value in values}
     return short if len(set(short.values()) - {""}) == len(short.keys() - {""}) else {value: value for value in short}
 
 
@@ -139,6 +133,5 @@ def find_dimension(key: str, rows: Sequence[Tags]) -> Dimension:
 
 def no_such(what: str, given: str, known: Iterable[str]) -> InputError:
     names = list(dict.fromkeys(known))
-    if nearest := difflib.get_close_matches(given, names, n=1):
-        return InputError(f"these jobs have no {what} {given!r}; did you mean {nearest[0]!r}?")
-    return InputError(f"these jobs have no {what} {given!r}; they have {first_few(names, MAX_NAMES_LISTED) or 'none'}")
+    hint = did_you_mean(given, names) or f"they have {first_few(names, MAX_NAMES_LISTED) or 'none'}"
+    return InputError(f"these jobs have no {what} {given!r}; {hint}")

@@ -9,7 +9,7 @@ from benchfleet.analysis.conditions import disturbances_of
 from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, KeyColumns, Tags
 from benchfleet.analysis.stragglers import Straggler, find_stragglers
 from benchfleet.analysis.tables import Table, clipped, metric_title, quantity
-from benchfleet.cli.output import terminal_width
+from benchfleet.terminal import terminal_width
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import param_text
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from benchfleet.analysis.cells import is_own
-from benchfleet.analysis.dimensions import distinguishing, is_field, keys_of, no_such
+from benchfleet.analysis.dimensions import distinguishing, keys_of, no_such
 from benchfleet.analysis.filters import is_value
+from benchfleet.job_text import is_field, table_names
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord, Metric
 from benchfleet_proto.spec import param_text
@@ -50,13 +50,13 @@ def split(records: list[JobRecord], by: str, base: str) -> tuple[list[JobRecord]
 
 def _by_param(records: list[JobRecord], by: str) -> dict[str, list[JobRecord]]:
     rows = [{key: param_text(value) for key, value in record.params.items()} for record in records]
-    keys = keys_of(rows)
-    free = distinguishing(rows, sorted(keys, key=lambda key: (key != by, is_field(key, keys))))
+    keys, tables = keys_of(rows), table_names(pair for row in rows for pair in row.items())
+    free = distinguishing(rows, sorted(keys, key=lambda key: (key != by, is_field(key, tables))))
     # A table's fields, and what `set` adds, change with the parameter, and would keep every cell from matching.
     following = [key for key in keys if key not in free and distinguishing(rows, [key])]
     sides: dict[str, list[JobRecord]] = {}
     for row, record in zip(rows, without(records, {by, *following}, _job_wide_labels(records)), strict=True):
-        dropped = {f"parameter {key}": row.get(key) or "none" for key in following if not is_field(key, [by])}
+        dropped = {f"parameter {key}": row.get(key) or "none" for key in following if not is_field(key, tables & {by})}
         if by in row:
             sides.setdefault(row[by], []).append(replace(record, environment=record.environment | dropped))
     return sides
@@ -83,7 +83,7 @@ def _by_label(records: list[JobRecord], by: str) -> dict[str, list[JobRecord]]:
     is_step = by not in known_keys(records)
     sides: dict[str, list[JobRecord]] = {}
     succeeded = [record for record in records if record.state == "succeeded"]
-    has_own = any(is_own(metric) for record in succeeded for metric in record.metrics)
+    has_own = any(metric.is_own for record in succeeded for metric in record.metrics)
     for record in succeeded:
         parts: dict[str, list[Metric]] = {}
         for metric in record.metrics:
@@ -91,7 +91,7 @@ def _by_label(records: list[JobRecord], by: str) -> dict[str, list[JobRecord]]:
                 parts.setdefault(value, []).append(replace(metric, step=None) if is_step else metric)
         for value, metrics in parts.items():
             # Steps that only prepare or clean up are not candidates.
-            if not has_own or any(map(is_own, metrics)):
+            if not has_own or any(metric.is_own for metric in metrics):
                 sides.setdefault(value, []).extend(without([replace(record, metrics=metrics)], (), [by]))
     others = [record for record in records if record.state != "succeeded"]
     return {value: members + others for value, members in sides.items()}

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from benchfleet.cli.output import say
+from benchfleet.terminal import say
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient

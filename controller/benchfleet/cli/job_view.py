@@ -4,9 +4,9 @@ import sys
 from typing import BinaryIO
 
 from benchfleet import AsyncClient
-from benchfleet.cli.job_text import diagnosis_text, place_text
-from benchfleet.cli.output import say
 from benchfleet.client.following import Ended, Started
+from benchfleet.job_text import diagnosis_text, place_text
+from benchfleet.terminal import say
 from benchfleet_proto.record import FINAL_STATES, JobRecord
 
 

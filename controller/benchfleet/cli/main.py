@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from benchfleet_proto import __version__
 from benchfleet_proto.errors import BenchfleetError, InputError
+from benchfleet_proto.text import did_you_mean
 
 COMMANDS = {
     "Run jobs": {
@@ -70,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except BenchfleetError as error:
-        from benchfleet.cli.output import say
+        from benchfleet.terminal import say
 
         for line in f"benchfleet: {error}".split("\n"):
             say(line)
@@ -135,10 +136,7 @@ def _split_command(argv: list[str]) -> tuple[str, list[str]]:
         position += 2 if argv[position] in ("--server", "--creds") else 1
     name = argv[min(position, len(argv) - 1)]
     if name not in _SUMMARIES:
-        import difflib
-
-        nearest = difflib.get_close_matches(name, _SUMMARIES, n=1)
-        hint = f"did you mean {nearest[0]!r}?" if nearest else "`benchfleet --help` lists them"
+        hint = did_you_mean(name, _SUMMARIES) or "`benchfleet --help` lists them"
         raise InputError(f"there is no command {name!r}; {hint}")
     return name, argv[:position] + argv[position + 1 :]
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchfleet import ranges
-from benchfleet.cli.job_text import failure_of, headline, params_text
-from benchfleet.cli.output import print_json, say
+from benchfleet.job_text import failure_of, headline, params_text
+from benchfleet.terminal import print_json, say
 from benchfleet_proto.record import JobRecord
 
 MAX_TABLE_ROWS = 200

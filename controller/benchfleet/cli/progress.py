@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from benchfleet import AsyncClient, ranges
-from benchfleet.cli.job_text import headline, params_text
-from benchfleet.cli.output import printable, say
 from benchfleet.client.selectors import Selector, resolved
+from benchfleet.job_text import headline, params_text
+from benchfleet.terminal import printable, say
 from benchfleet_proto.api import Progress
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import format_duration

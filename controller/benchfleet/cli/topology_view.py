@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from benchfleet.cli.output import format_table, printable
 from benchfleet.placement import Group, shape_of
-from benchfleet.placement.groups import spans
 from benchfleet.placement.layout import Layout, Pair, layout_of
-from benchfleet.wording import counted
+from benchfleet.terminal import format_table, printable
+from benchfleet.wording import counted, spans
 from benchfleet_proto.api import GpuView, NodeView
 from benchfleet_proto.topology import UNKNOWN_LINK, Topology, link_rank
 from benchfleet_proto.units import format_size

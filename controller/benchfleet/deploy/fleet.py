@@ -10,6 +10,7 @@ from benchfleet.deploy.network import ROUTE_PORT_OFFSET, Address
 from benchfleet.deploy.roles import User, new_user, staff
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import did_you_mean
 
 MAX_NODES = 10_000
 
@@ -57,10 +58,7 @@ class Fleet(Struct, kw_only=True):
 
     def revoke_nodes(self, nodes: Sequence[str]) -> None:
         if unknown := sorted(set(nodes) - set(self.nodes)):
-            import difflib
-
-            nearest = difflib.get_close_matches(unknown[0], self.nodes, n=1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            hint = f"; {meant}" if (meant := did_you_mean(unknown[0], self.nodes)) else ""
             raise InputError(f"the fleet has no node {unknown[0]!r}, so nothing was changed{hint}")
         self.users = [user for user in self.users if user.node not in nodes]
 

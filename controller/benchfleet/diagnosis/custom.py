@@ -1,6 +1,5 @@
 """Reads and checks the rules and actions that sites and jobs bring."""
 
-import difflib
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from benchfleet.diagnosis.rule import Rule, RuleEntry, Strength, make_rule
 from benchfleet.logfiles import read_log
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import did_you_mean
 
 MAX_JOB_RULES = 100
 MAX_SITE_RULES = 1000
@@ -93,6 +93,5 @@ def _one_of(written: str, choices: Collection[str], what: str) -> str:
     name = written.strip().lower()[:MAX_ID_CHARS]
     if name in choices:
         return name
-    nearest = difflib.get_close_matches(name, choices, n=1)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(choices)}"
+    hint = did_you_mean(name, choices) or f"use one of {', '.join(choices)}"
     raise InputError(f"{written[:MAX_ID_CHARS]!r} is not a known {what}; {hint}")

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from benchfleet.cli.output import printable
 from benchfleet.endpoint import text
 from benchfleet.endpoint.records import Level
 from benchfleet.endpoint.saved import Runs
 from benchfleet.endpoint.store import writing
+from benchfleet.terminal import printable
 
 MAX_RUNS_DRAWN = 40
 MAX_RUNS_WITH_LABELS = 6

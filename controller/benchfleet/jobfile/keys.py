@@ -19,9 +19,10 @@ from benchfleet.jobfile.kinds import (
     Word,
     read_table,
 )
-from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, suggestion
+from benchfleet.jobfile.problems import KeyPath, KeyProblem, suggestion
 from benchfleet_proto.categories import DEFAULT_ACTIONS, Action
 from benchfleet_proto.spec import MAX_ADAPTIVE_REPEATS, MAX_ATTEMPTS, MAX_GANG_NODES, MAX_JOBS_PER_SUBMISSION, LinkLimit
+from benchfleet_proto.text import nearest
 
 # What other tools call the same thing, where spelling alone would not find it.
 _SYNONYMS = {

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from benchfleet.jobfile.keys import CONDITION, JOB, RESOURCES, Table
 from benchfleet.jobfile.kinds import SCALAR_TYPES, Many, Schema, Word, read_scalar, read_table, typed
-from benchfleet.jobfile.problems import KeyPath, KeyProblem, nearest, shown, suggestion
+from benchfleet.jobfile.problems import KeyPath, KeyProblem, shown, suggestion
 from benchfleet_proto.spec import Matrix, Override, Param, Params, param_text
+from benchfleet_proto.text import nearest
 
 MAX_AXIS_VALUES = 100_000
 

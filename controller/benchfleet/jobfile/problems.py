@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.text import nearest
 
 MAX_SHOWN_CHARACTERS = 60
 
@@ -37,14 +38,6 @@ def shown(value: object) -> str:
         return "a huge number"
     text = str(value).lower() if isinstance(value, bool) else repr(value)
     return text if len(text) <= MAX_SHOWN_CHARACTERS else text[:MAX_SHOWN_CHARACTERS] + "..."
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    import difflib
-
-    folded = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word[:MAX_SHOWN_CHARACTERS].lower(), folded, n=1, cutoff=cutoff)
-    return folded[matches[0]] if matches else None
 
 
 def suggestion(word: str, known: Iterable[str], most: int = 25) -> str:

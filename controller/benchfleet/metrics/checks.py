@@ -1,7 +1,6 @@
 """Evaluates a job's `[[checks]]` on the metrics of an attempt."""
 
 import contextlib
-import difflib
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,6 +13,7 @@ from benchfleet.metrics.values import SECONDS_IN
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import Metric
 from benchfleet_proto.spec import Check
+from benchfleet_proto.text import did_you_mean
 from benchfleet_proto.units import parse_size
 
 MAX_FAILURE_CHARS = 600
@@ -196,8 +196,8 @@ def _missing(check: Check, step: str | None, pool: list[Metric]) -> str:
     text = f"{_title(Metric(name=check.metric, value=None, labels=check.labels, step=step))} never appeared"
     if namesake := next((metric for metric in reversed(pool) if metric.name == check.metric), None):
         return f"{text}; there is {_title(namesake)}"
-    nearest = difflib.get_close_matches(check.metric, {metric.name for metric in pool}, n=1)
-    return f"{text}; did you mean {nearest[0]}?" if nearest else text
+    hint = did_you_mean(check.metric, {metric.name for metric in pool})
+    return f"{text}; {hint}" if hint else text
 
 
 def _title(metric: Metric) -> str:

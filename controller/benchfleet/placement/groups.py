@@ -1,8 +1,5 @@
 """The nested groups of well-linked GPUs, for people to read."""
 
-from collections.abc import Iterable
-from itertools import groupby
-
 from msgspec import Struct
 
 from benchfleet.placement.layout import mask_of, members
@@ -18,15 +15,6 @@ class Group(Struct, frozen=True, kw_only=True):
     """None when it is unknown, or the group spans several nodes."""
     groups: tuple["Group", ...] = ()
     """Disjoint, and each better linked than this group, or else within one NUMA node."""
-
-
-def spans(indices: Iterable[int]) -> str:
-    """Such as `0-3,6,7`."""
-    pieces = []
-    for _, run in groupby(enumerate(sorted(indices)), key=lambda entry: entry[1] - entry[0]):
-        numbers = [str(index) for _, index in run]
-        pieces += [f"{numbers[0]}-{numbers[-1]}"] if len(numbers) > 2 else numbers
-    return ",".join(pieces)
 
 
 def find_groups(searcher: Searcher) -> tuple[Group, ...]:

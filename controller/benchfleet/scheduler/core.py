@@ -1,6 +1,5 @@
 """The core's face to the service around it. Call `advance`, then any of the events, then `flush`."""
 
-import difflib
 from collections.abc import Sequence
 from random import Random
 
@@ -14,6 +13,7 @@ from benchfleet_proto.api import IdRange
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Assign, Exit, Forget, Heartbeat, Kill, Resend
 from benchfleet_proto.record import Reason
+from benchfleet_proto.text import did_you_mean
 
 
 class Core:
@@ -107,8 +107,7 @@ class Core:
     def node(self, name: str, gpu: int | None = None) -> Node:
         nodes = self.state.fleet.nodes
         if name not in nodes:
-            nearest = difflib.get_close_matches(name, nodes, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else "`benchfleet nodes` lists them"
+            hint = did_you_mean(name, nodes) or "`benchfleet nodes` lists them"
             raise InputError(f"there is no node {name!r}; {hint}")
         if gpu is not None and gpu not in nodes[name].gpus:
             raise InputError(f"{name} has no GPU {gpu}; it has {', '.join(map(str, nodes[name].gpus)) or 'none'}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from benchfleet_proto.record import OWN_TOOL, Metric
+from benchfleet_proto.record import Metric
 from benchfleet_proto.spec import Params, Precision
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def cell_key(params: Params) -> str:
 def with_sample(samples: Samples, metrics: Iterable[Metric]) -> Samples:
     """Time and memory count only for a job that has no other metric."""
     measured = [metric for metric in metrics if metric.value is not None and not metric.partial]
-    chosen = [metric for metric in measured if metric.tool != OWN_TOOL]
+    chosen = [metric for metric in measured if metric.is_own]
     chosen = chosen or [metric for metric in measured if metric.name == "wall_time"]
     printed: Samples = {}
     for metric in chosen:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from benchfleet.scheduler.jobs import Attempt
-from benchfleet_proto.record import OWN_TOOL, Metric, StepRecord
+from benchfleet_proto.record import BUILTIN_TOOL, Metric, StepRecord
 
 MAX_METRICS_PER_JOULE = 200
 
@@ -30,13 +30,13 @@ def usage_of(steps: Iterable[StepRecord]) -> list[Metric]:
             metrics.append(wall_time(step.seconds, step.name))
             if (peak := step.peak_memory) is not None:
                 metrics.append(
-                    Metric(name="peak_memory", value=peak, unit="B", better="lower", tool=OWN_TOOL, step=step.name)
+                    Metric(name="peak_memory", value=peak, unit="B", better="lower", tool=BUILTIN_TOOL, step=step.name)
                 )
     return metrics
 
 
 def wall_time(seconds: float, step: str | None) -> Metric:
-    return Metric(name="wall_time", value=round(seconds, 6), unit="s", better="lower", tool=OWN_TOOL, step=step)
+    return Metric(name="wall_time", value=round(seconds, 6), unit="s", better="lower", tool=BUILTIN_TOOL, step=step)
 
 
 def per_joule(attempt: Attempt, metrics: Iterable[Metric]) -> list[Metric]:
@@ -51,7 +51,7 @@ def per_joule(attempt: Attempt, metrics: Iterable[Metric]) -> list[Metric]:
             unit=rate.unit.removesuffix("/s") + "/J",
             better="higher",
             labels=rate.labels,
-            tool=OWN_TOOL,
+            tool=BUILTIN_TOOL,
             step=rate.step,
         )
         for rate in rates[:MAX_METRICS_PER_JOULE]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 from benchfleet import ranges
-from benchfleet.analysis.cells import cause_of, is_own, text_pairs
+from benchfleet.analysis.cells import cause_of, text_pairs
 from benchfleet.web.cluster import DashboardClient
 from benchfleet.web.history import Histories
 from benchfleet.web.logs import Logs
@@ -126,5 +126,5 @@ def _job_in_brief(job: JobRecord) -> object:
         "nodes": job.attempts[-1].nodes if job.attempts else [],
         "attempts": len(job.attempts),
         "cause": cause_of(job) if job.state == "failed" else None,
-        "metrics": (list(filter(is_own, job.metrics)) or job.metrics)[:METRICS_PER_ROW],
+        "metrics": ([metric for metric in job.metrics if metric.is_own] or job.metrics)[:METRICS_PER_ROW],
     }

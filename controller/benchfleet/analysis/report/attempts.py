@@ -8,7 +8,7 @@ from benchfleet.analysis.cells import cause_of
 from benchfleet.analysis.filters import unix_time
 from benchfleet.analysis.report.plot import Tick
 from benchfleet.analysis.tables import clipped
-from benchfleet.cli.job_text import params_text, place_text
+from benchfleet.job_text import params_text, place_text
 from benchfleet_proto.record import AttemptRecord, JobRecord, timestamp
 from benchfleet_proto.units import format_duration
 

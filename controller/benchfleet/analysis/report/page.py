@@ -11,7 +11,7 @@ from benchfleet.analysis.findings import Comparison
 from benchfleet.analysis.report import attempts, plot, telemetry
 from benchfleet.analysis.report.charts import charts_of
 from benchfleet.analysis.tables import Table, clipped
-from benchfleet.cli.output import printable
+from benchfleet.terminal import printable
 from benchfleet_proto import __version__
 from benchfleet_proto.record import JobRecord
 

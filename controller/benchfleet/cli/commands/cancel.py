@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from benchfleet import ranges
 from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_client
-from benchfleet.cli.output import print_json, say
+from benchfleet.terminal import print_json, say
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient

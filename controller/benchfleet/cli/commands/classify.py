@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchfleet.cli.output import print_json, printable, say
 from benchfleet.diagnosis import RuleBook
 from benchfleet.logfiles import read_log
+from benchfleet.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import Diagnosis
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchfleet.cli.cluster import add_cluster_arguments
-from benchfleet.cli.output import print_json, printable
 from benchfleet.client.cluster_address import named_cluster, running_local_cluster
 from benchfleet.deploy.doctor import host
 from benchfleet.deploy.doctor.cluster import ClusterCheck
 from benchfleet.deploy.doctor.finding import Finding
 from benchfleet.deploy.local import default_home
+from benchfleet.terminal import print_json, printable
 from benchfleet_proto.errors import InputError, UnreachableError
 
 EXAMPLES = [

@@ -2,8 +2,8 @@
 
 import argparse
 
-from benchfleet.cli.output import print_json
 from benchfleet.deploy.local import LocalCluster
+from benchfleet.terminal import print_json
 from benchfleet.wording import counted
 
 EXAMPLES = ["benchfleet down"]

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchfleet.cli.output import say
 from benchfleet.endpoint.flags import DEFAULT_KEY_VARIABLE, DEFAULT_OUTPUT_DIR, make_plan
 from benchfleet.endpoint.plan import DEFAULT_MODEL
 from benchfleet.endpoint.saved import Runs, read_runs, summaries_in, summaries_under
 from benchfleet.endpoint.store import Store
+from benchfleet.terminal import say
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = [

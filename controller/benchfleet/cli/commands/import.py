@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from benchfleet import ranges
 from benchfleet.cli.cluster import add_cluster_arguments, with_client
-from benchfleet.cli.output import print_json, say
 from benchfleet.client.selectors import resolved
+from benchfleet.terminal import print_json, say
 from benchfleet.wording import counted
 from benchfleet_proto.errors import InputError
 

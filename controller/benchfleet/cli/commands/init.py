@@ -6,7 +6,6 @@ import shlex
 import socket
 from pathlib import Path
 
-from benchfleet.cli.output import print_json, printable, say
 from benchfleet.deploy import nats_binary
 from benchfleet.deploy.disk import room_for_store
 from benchfleet.deploy.fleet import Fleet
@@ -15,6 +14,7 @@ from benchfleet.deploy.local import default_home
 from benchfleet.deploy.nats_binary import OLDEST_VERSION, REPLICATION_VERSION, SYNC_VERSION, NatsServer, dotted
 from benchfleet.deploy.network import parse_address
 from benchfleet.deploy.roles import STAFF_ROLES
+from benchfleet.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError, UnreachableError
 from benchfleet_proto.units import MIB, format_size, parse_size
 

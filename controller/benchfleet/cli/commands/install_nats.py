@@ -4,10 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
-from benchfleet.cli.output import print_json, printable, say
 from benchfleet.deploy import nats_install
 from benchfleet.deploy.local import LocalCluster
 from benchfleet.deploy.nats_binary import NatsServer, dotted
+from benchfleet.terminal import print_json, printable, say
 from benchfleet_proto.errors import BenchfleetError, InputError
 
 EXAMPLES = [

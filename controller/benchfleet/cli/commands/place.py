@@ -4,9 +4,9 @@ import argparse
 import re
 from typing import get_args
 
-from benchfleet.cli.output import print_json, printable, say
 from benchfleet.placement import GpuNeed, describe, shape_of
-from benchfleet.placement.groups import spans
+from benchfleet.terminal import print_json, printable, say
+from benchfleet.wording import spans
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.shapes import load_shape
 from benchfleet_proto.spec import LinkLimit

@@ -9,9 +9,9 @@ from benchfleet.analysis import filters
 from benchfleet.analysis.comparison import compare
 from benchfleet.analysis.report import render_report
 from benchfleet.cli.cluster import add_cluster_arguments
-from benchfleet.cli.output import say
 from benchfleet.cli.record_sources import SOURCE_HELP, is_file, load
 from benchfleet.cli.result_flags import add_comparison_arguments, threshold_of
+from benchfleet.terminal import say
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = ["benchfleet report nightly -o report.html", "benchfleet report base.json nightly --metric 'tg*'"]

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_client
-from benchfleet.cli.output import print_json, say
+from benchfleet.terminal import print_json, say
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import FINAL_STATES
 

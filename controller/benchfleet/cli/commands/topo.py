@@ -6,8 +6,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from benchfleet.cli.cluster import add_cluster_arguments, with_client
-from benchfleet.cli.output import print_json, say
 from benchfleet.cli.topology_view import render
+from benchfleet.terminal import print_json, say
 from benchfleet_proto.errors import InputError
 
 if TYPE_CHECKING:

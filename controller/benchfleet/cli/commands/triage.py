@@ -4,8 +4,8 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from benchfleet.cli.output import format_table, print_json, say
 from benchfleet.diagnosis import RuleBook
+from benchfleet.terminal import format_table, print_json, say
 from benchfleet.triage import SUBFOLDER, Finding, triage
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.units import parse_duration

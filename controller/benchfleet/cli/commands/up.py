@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 
-from benchfleet.cli.output import print_json, printable, say
 from benchfleet.client.cluster_address import named_cluster
 from benchfleet.deploy.local import LocalCluster
+from benchfleet.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = [
