@@ -201,7 +201,7 @@ class HostEvidence(Struct, frozen=True, kw_only=True):
     """The GPU is unfit for further work."""
 
 
-class Exit(Struct, frozen=True, kw_only=True, tag=True):
+class Exit(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     """A rank's end. Sent once its log is stored, and again with each beat until `Forget`."""
 
     token: Token

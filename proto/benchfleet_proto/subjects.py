@@ -56,7 +56,7 @@ def node_token(node: str) -> str:
 
 def sender(subject: str) -> str:
     """The node that published a beat, a report or a log chunk."""
-    return subject.split(".")[2].replace("~", ".")
+    return subject.split(".", 3)[2].replace("~", ".")
 
 
 def beats(node: str) -> str:

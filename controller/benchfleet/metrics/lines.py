@@ -71,5 +71,5 @@ def without_prefix(line: str) -> str:
     """The line as the tool printed it, before a launcher put a rank, a host or a time in front."""
     if "]<std" in line:
         line = _MPI_TAG.sub("", line)
-    prefix = _PREFIX.match(line)
+    prefix = None if line.startswith((":", "|", "#")) else _PREFIX.match(line)
     return (line[prefix.end() :] if prefix else line).strip()

@@ -28,7 +28,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?(?:\d++,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}),\d{3}
 def number(text: str) -> float | None:
     """None if it is no number. That includes `1,234`, which is two different numbers in two locales."""
     text = text.strip()
-    if _PLAIN.fullmatch(text):
+    if (text.isascii() and text.replace(".", "", 1).isdigit()) or _PLAIN.fullmatch(text):
         return float(text)
     if _GROUPED.fullmatch(text):
         return float(text.replace(",", ""))

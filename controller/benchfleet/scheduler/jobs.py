@@ -12,7 +12,7 @@ from benchfleet.scheduler.facts import Ending, Submitted
 from benchfleet.scheduler.needs import Need
 from benchfleet.scheduler.precision import Cell, cell_key
 from benchfleet_proto.messages import Assign, Exit, Gang, KillReason
-from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Reason
+from benchfleet_proto.record import AttemptRecord, JobRecord, Reason
 from benchfleet_proto.spec import JobSpec, Params
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Submission:
     submitted: Submitted
     spec: JobSpec
     """Without the matrix, as agents get it."""
+    step_names: list[str]
     bound: dict[str, str]
     group_needs: dict[str, set[Need]] = field(default_factory=dict)
     cells: dict[str, Cell] = field(default_factory=dict)
@@ -48,44 +49,39 @@ class Job(Struct, eq=False):
     line: "Line | None" = None
     """None while it runs or backs off."""
     cancelled_by: str | None = None
+    cell: Cell | None = None
+    """Only where `precision` decides on repeats."""
 
     @property
     def cell_key(self) -> str:
         return cell_key(pinned_params(self.params, self.need.pin))
 
-    @property
-    def cell(self) -> Cell | None:
-        return self.submission.cells[self.cell_key] if self.spec.precision else None
-
     def record(self, reason: Reason | None = None) -> JobRecord:
-        record = self._record("running" if self.attempt else "queued", reason)
-        return replace(record, attempts=[*self.earlier, self.attempt.record]) if self.attempt else record
+        record = self.result(Ending("running" if self.attempt else "queued", "", reason))
+        attempts = [*self.earlier, self.attempt.record] if self.attempt else record.attempts
+        return replace(record, ended_at=None, attempts=attempts)
 
     def result(self, ending: Ending) -> JobRecord:
-        return replace(
-            self._record(ending.state, ending.reason),
-            ended_at=ending.at,
-            metrics=ending.metrics,
-            warnings=ending.warnings,
-            environment=ending.environment,
-        )
-
-    def _record(self, state: JobState, reason: Reason | None) -> JobRecord:
-        submitted, steps = self.submission.submitted, self.spec.steps
+        submission, spec = self.submission, self.spec
+        submitted = submission.submitted
         return JobRecord(
             id=self.id,
             submission=submitted.id,
-            name=self.spec.name,
+            name=spec.name,
             owner=submitted.origin.owner,
-            state=state,
+            state=ending.state,
             params=pinned_params(self.params, self.need.pin),
             repeat=self.repeat,
-            command=steps[0].command if len(steps) == 1 else None,
-            step_names=[step.name for step in steps],
+            command=spec.steps[0].command if len(spec.steps) == 1 else None,
+            step_names=submission.step_names,
             submitted_at=submitted.at,
+            ended_at=ending.at,
             retry_of=submitted.retry_of,
-            reason=reason,
+            reason=ending.reason,
             attempts=list(self.earlier),
+            metrics=ending.metrics,
+            warnings=ending.warnings,
+            environment=ending.environment,
         )
 
 

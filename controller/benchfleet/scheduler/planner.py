@@ -83,7 +83,7 @@ class Planner:
         spare = gpus.count
         if changed is not None and fleet.changed:
             # A reservation that was released in this round is offered in this order too.
-            changed = changed | fleet.changed
+            changed |= fleet.changed
         nodes: Iterable[Node]
         if changed is None or need.nodes > 1 or len(changed) > MAX_NODES_TRIED_SINGLY:
             nodes = matching.candidates(fleet, need, spare)
@@ -91,7 +91,8 @@ class Planner:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
         if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), now)):
             line.ticket = None
-            reservations.release(fleet, line)
+            if line.reserved:
+                reservations.release(fleet, line)
             self._start(line.head, placement)
             if line.submission and at_parallel_limit(line):
                 # Its other lines cannot use what they have reserved.

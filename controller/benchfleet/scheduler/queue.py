@@ -27,9 +27,9 @@ class Line:
 
     @property
     def head(self) -> Job:
-        while self.order[0] not in self.jobs:
+        while (job := self.jobs.get(self.order[0])) is None:
             heapq.heappop(self.order)
-        return self.jobs[self.order[0]]
+        return job
 
     @property
     def key(self) -> LineKey:

@@ -165,7 +165,7 @@ class State:
 
     def _expand(self, submitted: facts.Submitted, live: facts.LiveSubmission | None) -> None:
         spec = replace(submitted.spec, matrix=None, repeat=1)
-        submission = Submission(submitted, spec, dict((live or submitted).bound))
+        submission = Submission(submitted, spec, [step.name for step in spec.steps], dict((live or submitted).bound))
         needs = Needs(spec)
         for number, (repeat, params, pin) in jobs_of(submitted):
             if live and not ranges.contains(live.jobs, number) and not ranges.contains(live.spare, number):
@@ -175,7 +175,7 @@ class State:
                 submission.group_needs.setdefault(job.group, set()).add(job.need)
             if spec.precision:
                 samples = (live or submitted).samples.get(job.cell_key, {})
-                cell = submission.cells.setdefault(job.cell_key, Cell(samples=samples))
+                cell = job.cell = submission.cells.setdefault(job.cell_key, Cell(samples=samples))
                 # A cell that was resumed past its least number of repeats needs one more, or it would not be here.
                 if ranges.contains(live.spare, number) if live else repeat > spec.precision.least and cell.unfinished:
                     cell.spare.append(job)

@@ -20,7 +20,7 @@ MAX_ORDERS_BYTES = 900 * KIB
 MAX_SLEEP_SECONDS = 60.0
 BUSY_ATTEMPTS = 200
 BUSY_BATCH_SECONDS = 0.01
-"""With that many attempts running, decisions are gathered for this long, and share one write."""
+"""With that many attempts running and no client waiting, decisions are gathered this long, and share one write."""
 
 _encode_orders = msgspec.msgpack.Encoder().encode
 _encode_event = msgspec.json.Encoder().encode
@@ -43,7 +43,7 @@ class Committer:
             timer = loop.call_later(min(self._state.next_timer - time.monotonic(), MAX_SLEEP_SECONDS), gate.touched.set)
             await gate.touched.wait()
             timer.cancel()
-            if self.is_busy:
+            if self.is_busy and not gate.replies:
                 await asyncio.sleep(BUSY_BATCH_SECONDS)
             gate.touch()
             gate.touched.clear()

@@ -17,6 +17,8 @@ from benchfleet_proto.units import KIB, MIB
 
 PART_BYTES = 512 * KIB
 MIN_BYTES_BETWEEN_SNAPSHOTS = 8 * MIB
+SNAPSHOTS_WORTH = 6
+"""The entries between two snapshots, in sizes of the first. Less holds up more answers, and more slows a takeover."""
 PART_SUBJECT = f"{subjects.JOURNAL}.part"
 SNAPSHOT_SUBJECT = f"{subjects.JOURNAL}.snapshot"
 """Only a snapshot's last part has this subject: it is the commit marker."""
@@ -61,7 +63,7 @@ class Journal:
 
     @property
     def wants_snapshot(self) -> bool:
-        due = self._bytes_since_snapshot > max(MIN_BYTES_BETWEEN_SNAPSHOTS, 2 * self._snapshot_bytes)
+        due = self._bytes_since_snapshot > max(MIN_BYTES_BETWEEN_SNAPSHOTS, SNAPSHOTS_WORTH * self._snapshot_bytes)
         return due or self.is_empty or self.has_hole
 
     async def replay(self, apply: Callable[[Fact], None]) -> None:

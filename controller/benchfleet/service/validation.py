@@ -1,7 +1,5 @@
 """Checks on specs and on agents' messages beyond their types, so that the core sees only what makes sense."""
 
-import math
-
 from msgspec import ValidationError, json
 from msgspec.structs import replace
 
@@ -11,6 +9,7 @@ from benchfleet.metrics import check_patterns
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.messages import Condition, Exit, Heartbeat
+from benchfleet_proto.record import StepRecord
 from benchfleet_proto.spec import JobSpec, Matrix, Params
 from benchfleet_proto.topology import link_rank
 from benchfleet_proto.units import KIB, format_size
@@ -19,6 +18,7 @@ MAX_GPUS_PER_NODE = 256
 MAX_EVIDENCE = 100
 MAX_INVENTORY_BYTES = 512 * KIB
 MAX_CONDITION_BYTES = 128 * KIB
+MAX_SECONDS = 1e12
 MAX_COUNTER = 10**14
 """The controller counts on from a beat's epoch and job id, so they must leave room."""
 
@@ -59,11 +59,10 @@ def check_beat(beat: Heartbeat) -> None:
 
 def check_exit(report: Exit, attempt: Attempt) -> None:
     # JSON has no NaN, so the job's record could not be read back.
-    seconds = report.seconds
-    for step in report.steps:
-        seconds += step.seconds
-    if not math.isfinite(seconds):
-        raise ValidationError("a duration is not a finite number")
+    timed: Exit | StepRecord
+    for timed in (report, *report.steps):
+        if not 0 <= timed.seconds < MAX_SECONDS:
+            raise ValidationError("a duration is out of range")
     if report.steps and len(report.steps) != len(attempt.job.spec.steps):
         raise ValidationError("the exit does not list the job's steps")
     if report.failed_step is not None and report.failed_step >= len(report.steps):
