@@ -36,9 +36,8 @@ def usage_of(steps: Iterable[StepRecord]) -> list[Metric]:
 
 
 def wall_time(seconds: float, step: str | None) -> Metric:
-    return Metric(
-        name="wall_time", value=round(seconds * 1e6) / 1e6, unit="s", better="lower", tool=BUILTIN_TOOL, step=step
-    )
+    value = round(seconds * 1e6) / 1e6
+    return Metric(name="wall_time", value=value, unit="s", better="lower", tool=BUILTIN_TOOL, step=step)
 
 
 def per_joule(attempt: Attempt, metrics: Iterable[Metric]) -> list[Metric]:
