@@ -1,5 +1,7 @@
 """Checks on specs and on agents' messages beyond their types, so that the core sees only what makes sense."""
 
+from operator import attrgetter
+
 from msgspec import ValidationError, json
 from msgspec.structs import replace
 
@@ -9,7 +11,6 @@ from benchfleet.metrics import check_patterns
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.messages import Condition, Exit, Heartbeat
-from benchfleet_proto.record import StepRecord
 from benchfleet_proto.spec import JobSpec, Matrix, Params
 from benchfleet_proto.topology import link_rank
 from benchfleet_proto.units import KIB, format_size
@@ -23,6 +24,7 @@ MAX_COUNTER = 10**14
 """The controller counts on from a beat's epoch and job id, so they must leave room."""
 
 _NO_CONDITION = Condition()
+_SECONDS = attrgetter("seconds")
 
 
 def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> None:
@@ -59,9 +61,8 @@ def check_beat(beat: Heartbeat) -> None:
 
 def check_exit(report: Exit, attempt: Attempt) -> None:
     # JSON has no NaN, so the job's record could not be read back.
-    timed: Exit | StepRecord
-    for timed in (report, *report.steps):
-        if not 0 <= timed.seconds < MAX_SECONDS:
+    for seconds in (report.seconds, *map(_SECONDS, report.steps)):
+        if not 0 <= seconds < MAX_SECONDS:
             raise ValidationError("a duration is out of range")
     if report.steps and len(report.steps) != len(attempt.job.spec.steps):
         raise ValidationError("the exit does not list the job's steps")
