@@ -188,6 +188,7 @@ class Daemon:
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Welcome):
+            self._attempts.shipper.controller_unpacks = order.reads_packed_logs
             if order.inventory_digest == self._digest and order != self._welcome and not self._outbox.beat_due:
                 self._welcome = order
                 self._schedule_beat()

@@ -87,6 +87,8 @@ class Welcome(Struct, frozen=True, tag=True):
 
     inventory_digest: str
     heartbeat_seconds: float
+    reads_packed_logs: bool = False
+    """A controller of release 0.1 does not. It asks again for what was packed, and then gets it plain."""
 
 
 class Probe(Struct, frozen=True, tag=True):
@@ -274,4 +276,4 @@ class LogChunk(Struct, frozen=True, kw_only=True):
     offset: Count
     data: bytes
     packed: bytes = b""
-    """An LZ4 block that stands for `data`. Only where the job's `Origin` allows it."""
+    """An LZ4 block that stands for `data`. Only where the job's `Origin` and the latest `Welcome` allow it."""

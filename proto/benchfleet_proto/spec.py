@@ -165,7 +165,7 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     search_env: dict[str, str] = {}
     """PATH and its kin from the submitting shell. Sent only to the local cluster, which shares its files."""
     reads_packed_logs: bool = False
-    """Release 0.1 does not. Its controller drops this field, so agents pack only what both ends can read."""
+    """A client of release 0.1 does not, so its jobs' logs stay plain."""
 
 
 def param_text(value: Param) -> str:

@@ -1,9 +1,9 @@
-"""With many attempts running, the controller hears its agents in batches. Every promise holds all the same."""
+"""With many attempts running, the controller lets a burst of messages gather. Every promise holds all the same."""
 
 import fcntl
 from collections import Counter
 
-from benchfleet.service.committer import BUSY_ATTEMPTS
+from benchfleet.service.gathering import BUSY_ATTEMPTS
 from tests.support.gated import GatedJob
 from tests.support.waiting import until
 

@@ -55,7 +55,7 @@ async def test_a_message_that_is_too_large_does_not_cost_the_connection(client):
 
 
 async def test_a_connection_that_gathers_loses_nothing_and_comes_back_after_an_outage(client):
-    client.gather_seconds = lambda: 0.05
+    client.gather_seconds = lambda messages: 0.05
     client.options["reconnect_time_wait"] = 0.05
     mailbox = await listening(client, "a")
     for number in range(200):

@@ -1,5 +1,8 @@
 import contextlib
 import json
+import os
+
+import pytest
 
 from benchfleet.service.index import FILE_NAME, Index
 from benchfleet_proto.subjects import RESULTS_STREAM
@@ -25,9 +28,13 @@ async def test_results_are_seen_before_a_commit_that_is_put_off(index, tmp_path)
     assert left_by_a_crash(tmp_path) == [2, 1]
 
 
-async def test_the_write_ahead_log_does_not_grow_with_the_history(index, tmp_path):
-    for first in range(0, 20_000, 100):
-        add(index, range(first, first + 100))
-        await index.save()
-    assert (tmp_path / FILE_NAME).stat().st_size > 25 * MIB
-    assert (tmp_path / f"{FILE_NAME}-wal").stat().st_size < 10 * MIB
+@pytest.mark.parametrize("deleted", [False, True])
+async def test_the_write_ahead_log_does_not_grow_with_the_history(index, tmp_path, deleted):
+    with (tmp_path / FILE_NAME).open() as main, (tmp_path / f"{FILE_NAME}-wal").open() as ahead:
+        for path in tmp_path.glob(f"{FILE_NAME}*") if deleted else ():
+            path.unlink()
+        for first in range(0, 20_000, 100):
+            add(index, range(first, first + 100))
+            await index.save()
+        assert os.fstat(main.fileno()).st_size > 25 * MIB
+        assert os.fstat(ahead.fileno()).st_size < 10 * MIB

@@ -10,6 +10,7 @@ import structlog
 from benchfleet.scheduler.context import Effects
 from benchfleet.scheduler.snapshot import replay_is_slow, snapshot
 from benchfleet.service.gate import Gate
+from benchfleet.service.gathering import Gathering
 from benchfleet.service.recovery import Recovered
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
@@ -18,9 +19,6 @@ from benchfleet_proto.units import KIB
 
 MAX_ORDERS_BYTES = 900 * KIB
 MAX_SLEEP_SECONDS = 60.0
-BUSY_ATTEMPTS = 200
-BUSY_BATCH_SECONDS = 0.01
-"""With that many attempts running and no client waiting, decisions are gathered this long, and share one write."""
 
 _encode_orders = msgspec.msgpack.Encoder().encode
 _encode_event = msgspec.json.Encoder().encode
@@ -29,13 +27,10 @@ log = structlog.get_logger()
 
 
 class Committer:
-    def __init__(self, connection: Connection, gate: Gate, recovered: Recovered) -> None:
+    def __init__(self, connection: Connection, gate: Gate, recovered: Recovered, gathering: Gathering) -> None:
+        self._gathering = gathering
         self._connection, self._gate, self._state = connection, gate, recovered.state
         self._journal, self._results, self._specs = recovered.journal, recovered.results, recovered.specs
-
-    @property
-    def is_busy(self) -> bool:
-        return len(self._state.attempts) >= BUSY_ATTEMPTS
 
     async def run(self, on_stored: Callable[[Effects], None]) -> None:
         gate, loop = self._gate, asyncio.get_running_loop()
@@ -43,8 +38,8 @@ class Committer:
             timer = loop.call_later(min(self._state.next_timer - time.monotonic(), MAX_SLEEP_SECONDS), gate.touched.set)
             await gate.touched.wait()
             timer.cancel()
-            if self.is_busy and not gate.replies:
-                await asyncio.sleep(BUSY_BATCH_SECONDS)
+            if not gate.replies and (seconds := self._gathering.before_commit()):
+                await asyncio.sleep(seconds)
             gate.touch()
             gate.touched.clear()
             effects, replies, gate.replies = gate.core.flush(), gate.replies, []

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -73,11 +74,12 @@ def _unpack_submission(body: bytes) -> Submitted:
 class Index:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
+        self._checkpointing = threading.Lock()
         self._commit_due = 0.0
         self._commits = self._rows = 0
         """Since the last checkpoint."""
         try:
-            self._db = self._open()
+            self._open()
         except sqlite3.DatabaseError:
             self.reset()
 
@@ -85,11 +87,13 @@ class Index:
         for suffix in ("", "-wal", "-shm"):
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._db = self._open()
+        self._open()
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self._db.commit()
+        with self._checkpointing:
+            self._checkpointer.close()
         self._db.close()
 
     async def catch_up(self, nats: Client) -> None:
@@ -136,8 +140,8 @@ class Index:
             await asyncio.to_thread(self._checkpoint)
 
     def _checkpoint(self) -> None:
-        with contextlib.closing(sqlite3.connect(self._path)) as own:
-            own.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        with self._checkpointing:
+            self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _add_job(self, body: bytes) -> None:
         key = _decode_key(body)
@@ -200,7 +204,9 @@ class Index:
         ).fetchone()
         return _unpack_submission(row[0]) if row else None
 
-    def _open(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path)
-        db.executescript(_TABLES)
-        return db
+    def _open(self) -> None:
+        self._db = sqlite3.connect(self._path)
+        # Opened now, since the file may be deleted under us.
+        self._checkpointer = sqlite3.connect(self._path, check_same_thread=False)
+        self._db.executescript(_TABLES)
+        self._checkpoint()

@@ -1,7 +1,6 @@
 """Making room in the log stream before it fills. A large log never costs an ordinary one its place."""
 
 import asyncio
-import contextlib
 import heapq
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 
@@ -9,6 +8,7 @@ import structlog
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
+from benchfleet.bus.reader import StreamReader
 from benchfleet.scheduler.jobs import Attempt
 from benchfleet.service.log_intake import LogWatches
 from benchfleet.service.watch import RankWatch
@@ -143,20 +143,24 @@ class Retention:
             if page.keys() <= counts.keys():
                 break
             counts |= page
-        ended = (subject for subject in counts if not self._runs(subject))
+        unknown = (subject for subject in counts if not (self._runs(subject) or subject in self._large))
         found = []
-        for subject in heapq.nlargest(MAX_SURVEYED_LOGS, ended, key=counts.__getitem__):
-            most = counts[subject] * MAX_CHUNK_BYTES
-            if not self._is_large(most):
+        for subject in heapq.nlargest(MAX_SURVEYED_LOGS, unknown, key=counts.__getitem__):
+            if not self._is_large(counts[subject] * MAX_CHUNK_BYTES):
                 break
-            if last := await jetstream.get_message(self._nats, subjects.LOGS_STREAM, last_by_subj=subject):
-                with contextlib.suppress(*MALFORMED):
-                    chunk = decode_chunk(last.data)
-                    # The others are taken to be packed as tightly as this one.
-                    share = min(len(last.data) / max(len(chunk.data), 1), 1)
-                    if self._is_large(size := int((chunk.offset + len(chunk.data)) * share)):
-                        found.append((last.seq, subject, min(size, most)))
+            last = await jetstream.get_message(self._nats, subjects.LOGS_STREAM, last_by_subj=subject)
+            is_long = last is not None and self._is_large(_length_through(last.data))
+            if last and is_long and self._is_large(size := await self._size(subject)):
+                found.append((last.seq, subject, size))
         self._large = {subject: size for _, subject, size in sorted(found)} | self._large
+
+    async def _size(self, subject: str) -> int:
+        """A log's length does not tell how well it is packed."""
+        size = 0
+        async with StreamReader(self._nats, subjects.LOGS_STREAM, subject, headers_only=True) as reader:
+            async for message in reader.backlog():
+                size += int(text) if (text := (message.headers or {}).get("Nats-Msg-Size", "")).isdecimal() else 0
+        return size
 
     def _running_logs(self) -> Iterator[tuple[str, RankWatch]]:
         for attempt in self._running.values():
@@ -178,3 +182,11 @@ class Retention:
 
     async def _state(self, **query: object) -> jetstream.StreamState:
         return (await jetstream.stream_info(self._nats, subjects.LOGS_STREAM, **query)).state
+
+
+def _length_through(body: bytes) -> int:
+    try:
+        chunk = decode_chunk(body)
+    except MALFORMED:
+        return 0
+    return chunk.offset + len(chunk.data)

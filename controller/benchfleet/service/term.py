@@ -13,6 +13,7 @@ from benchfleet.scheduler.core import Core
 from benchfleet.service.committer import Committer
 from benchfleet.service.file_store import ensure_file_streams
 from benchfleet.service.gate import Gate
+from benchfleet.service.gathering import Gathering
 from benchfleet.service.history import History
 from benchfleet.service.importing import Imports
 from benchfleet.service.index import Index
@@ -30,9 +31,6 @@ from benchfleet.tasks import run_until_one_ends
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.record import JobRecord
-
-BUSY_GATHER_SECONDS = 0.08
-"""A busy controller hears its agents this often: each wake-up costs as much as several messages."""
 
 log = structlog.get_logger()
 
@@ -62,7 +60,8 @@ class Term:
         self._requests = RequestIntake(gate, lease, quick, slow)
         self._logs = LogIntake(inflow.nats, gate, self._watches)
         self._nodes = NodeIntake(gate, journal, history, book, self._logs, slow.globs)
-        self._committer = Committer(connection, gate, recovered)
+        self._gathering = Gathering(state.attempts, lambda: self._logs.is_caught_up)
+        self._committer = Committer(connection, gate, recovered, self._gathering)
         self._retention = Retention(connection.nats, state.attempts, self._watches)
 
     async def run(self) -> None:
@@ -77,7 +76,7 @@ class Term:
         gate.core.liveness.listen_afresh()
         await self._nodes.listen(self._inflow)
         await self._requests.listen(nats)
-        self._inflow.nats.gather_seconds = self._gather_seconds
+        self._inflow.nats.gather_seconds = self._gathering.after_batch
         log.info("active", cluster=journal.cluster, epoch=journal.epoch, jobs=len(gate.core.state.jobs))
         try:
             await run_until_one_ends(
@@ -92,9 +91,6 @@ class Term:
             )
         finally:
             gate.fail(ConnectionError("the term is over"))
-
-    def _gather_seconds(self) -> float:
-        return BUSY_GATHER_SECONDS if self._committer.is_busy and self._logs.is_caught_up else 0.0
 
     def _note_stored(self, effects: Effects) -> None:
         self._on_stored(effects)
