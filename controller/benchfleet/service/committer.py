@@ -56,7 +56,9 @@ class Committer:
             return
         if journal.wants_snapshot or replay_is_slow(state):
             state.ended_since_snapshot = 0
-            await journal.write_snapshot(snapshot(state))
+            # Answers wait for it, and each of its parts would queue behind the work on new messages.
+            with self._gate.shut():
+                await journal.write_snapshot(snapshot(state))
         else:
             await journal.append(effects.facts)
 

@@ -1,8 +1,9 @@
 """The way into the core for every part of a term. It sets the core's clock, and lets nothing in after a failure."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -34,6 +35,8 @@ class Gate:
         self.dropped = 0
         self._failure: Exception | None = None
         self._failed = asyncio.Event()
+        self._open = asyncio.Event()
+        self._open.set()
 
     def touch(self) -> None:
         """Before events for the core, and again after any `await`."""
@@ -59,6 +62,15 @@ class Gate:
         if self.dropped <= MAX_DROPS_LOGGED:
             log.warning("message_dropped", subject=subject, why=why[:300], dropped=self.dropped)
 
+    @contextlib.contextmanager
+    def shut(self) -> Iterator[None]:
+        """Messages wait meanwhile."""
+        self._open.clear()
+        try:
+            yield
+        finally:
+            self._open.set()
+
     async def serve(self, mailbox: Mailbox, handle: Callable[[Message], None]) -> None:
         while True:
             await self.admit(await mailbox.take(), handle)
@@ -66,6 +78,7 @@ class Gate:
     async def admit(self, messages: Iterable[M], handle: Callable[[M], None]) -> None:
         """A bad message is dropped and counted."""
         state = self.core.state
+        await self._open.wait()
         self.touch()
         for message in messages:
             try:
@@ -78,4 +91,5 @@ class Gate:
                 raise
             if time.monotonic() > state.now + SLICE_SECONDS:
                 await asyncio.sleep(0)
+                await self._open.wait()
                 self.touch()
