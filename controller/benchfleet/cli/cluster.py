@@ -1,6 +1,7 @@
 """What the commands that talk to a cluster share."""
 
 import argparse
+import gc
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -27,12 +28,17 @@ def add_selectors(parser: argparse.ArgumentParser, optional: bool = False) -> No
 
 
 def with_client(args: argparse.Namespace, work: Callable[["AsyncClient", argparse.Namespace], Awaitable[int]]) -> int:
+    # What imports make lives to the end. Collecting it, now and at exit, would be a tenth of a quick command's time.
+    gc.disable()
     import asyncio
 
     from benchfleet_proto.lean_import import import_nats
 
     import_nats()
     from benchfleet import AsyncClient
+
+    gc.freeze()
+    gc.enable()
 
     async def main() -> int:
         async with AsyncClient(args.server, args.creds, notice=say) as client:
