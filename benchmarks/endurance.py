@@ -1,4 +1,4 @@
-"""python -m benchmarks.endurance [--jobs N]: what a real agent and controller hold as jobs go by."""
+"""python -m benchmarks.endurance [--jobs N]: what a real agent and controller hold as jobs go by. It takes 12 minutes."""
 
 import argparse
 from pathlib import Path
