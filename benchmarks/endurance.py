@@ -1,4 +1,4 @@
-"""python -m benchmarks.endurance [--jobs N]: what a real agent and controller hold as jobs go by. It takes 12 minutes."""
+"""python -m benchmarks.endurance [--jobs N]: what a real agent and controller hold as jobs go by."""
 
 import argparse
 from pathlib import Path
