@@ -1,12 +1,16 @@
 """A real nats-server on loopback."""
 
+import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 
 from tests.support.waiting import until
+
+FOUNDING_TRIES = 4
 
 
 def nats_server_path():
@@ -69,9 +73,21 @@ class BrokerCluster:
     def start(self):
         # 2.10.27 can leave one of two servers out for good if both join its first leader at the same moment.
         *founders, last = self.servers.values()
-        for server in founders:
-            server.start()
-        until(lambda: all("metadata leader" in (server.folder / "nats.log").read_text() for server in founders))
+
+        def elected():
+            logs = ((server.folder / "nats.log").read_text() for server in founders)
+            return all(re.search("new (JetStream cluster )?metadata leader", log) for log in logs)
+
+        # Now and then the two elect nobody for half a minute or more.
+        for _ in range(FOUNDING_TRIES):
+            for server in founders:
+                server.kill()
+                shutil.rmtree(server.store, ignore_errors=True)
+                server.start()
+            with contextlib.suppress(AssertionError):
+                until(elected, timeout=20)
+                break
+        assert elected()
         last.start()
         return self
 
