@@ -32,7 +32,7 @@ class NatsClient(Client):
 
     def __init__(self) -> None:
         super().__init__()
-        self.gather_seconds: Callable[[int], float] = lambda messages: 0.0
+        self.gather_seconds: Callable[[int], float] | None = None
         """How long the socket is left alone after a small read of that many, so that the next brings a batch."""
         self._ps = _Parser(self)
 
@@ -62,8 +62,11 @@ class NatsClient(Client):
         writer = getattr(self._transport, "_io_writer", None)
         return writer.transport if writer else None
 
-    async def _gather(self, messages: int) -> None:
-        if (seconds := self.gather_seconds(messages)) and (socket := self._socket()) and not socket.is_closing():
+    async def _gather(self, data: bytes) -> None:
+        if self.gather_seconds is None or len(data) >= SMALL_READ_BYTES:
+            return
+        seconds = self.gather_seconds(data.count(b"MSG "))  # Near enough, though a body may hold the word too.
+        if seconds and (socket := self._socket()) and not socket.is_closing():
             socket.pause_reading()
             try:
                 await asyncio.sleep(seconds)
@@ -79,8 +82,7 @@ class _Parser(Parser):
         is_between_messages = not self.buf and self.state == AWAITING_CONTROL_LINE
         if rest := data[self._fill_mailboxes(data) :] if is_between_messages else data:
             await super().parse(rest)
-        if len(data) < SMALL_READ_BYTES:
-            await self.nc._gather(data.count(b"MSG "))  # Near enough, though a body may hold the word too.
+        await self.nc._gather(data)
 
     def _fill_mailboxes(self, data: bytes) -> int:
         """With the whole, plain messages at the start of the data. Returns where they end."""

@@ -20,8 +20,8 @@ from benchfleet.client.old_log import judge_log
 from benchfleet.diagnosis import RuleBook
 from benchfleet.logfiles import read_log
 from benchfleet_proto import api, subjects
+from benchfleet_proto.chunks import encode_chunk
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import LogChunk
 from benchfleet_proto.record import MAX_RECORD_BYTES, JobRecord
 from benchfleet_proto.spec import NAME_PATTERN, Params
 from benchfleet_proto.units import KIB, MIB, format_size
@@ -140,7 +140,7 @@ async def _store_log(channel: Channel, path: Path, record: JobRecord) -> JobReco
         for chunk in read_log(path):
             if offset >= MAX_STORED_LOG_BYTES:
                 break
-            await storing.put(channel, subject, msgspec.msgpack.encode(LogChunk(step=0, offset=offset, data=chunk)))
+            await storing.put(channel, subject, encode_chunk(0, offset, chunk, may_pack=False))
             offset += len(chunk)
     except JetStreamError as error:
         why = str(error)

@@ -104,7 +104,7 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
     else:
         blame.note_success(context, attempt)
         decision = retries.decide_disturbed(job, record.disturbances, context.chance)
-        if decision is None and job.spec.precision:
+        if decision is None:
             _add_repeat_if_needed(context, job, verdict.metrics)
     metrics = verdict.metrics if decision is None else [replace(metric, partial=True) for metric in verdict.metrics]
     reason, backoff = (decision.reason, decision.backoff) if decision else (None, None)

@@ -12,7 +12,7 @@ from benchfleet.scheduler.facts import Ending, Submitted
 from benchfleet.scheduler.needs import Need
 from benchfleet.scheduler.precision import Cell, cell_key
 from benchfleet_proto.messages import Assign, Exit, Gang, KillReason
-from benchfleet_proto.record import AttemptRecord, JobRecord, Reason
+from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Reason
 from benchfleet_proto.spec import JobSpec, Params
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ class Submission:
     submitted: Submitted
     spec: JobSpec
     """Without the matrix, as agents get it."""
-    step_names: list[str]
     bound: dict[str, str]
     group_needs: dict[str, set[Need]] = field(default_factory=dict)
     cells: dict[str, Cell] = field(default_factory=dict)
@@ -57,31 +56,34 @@ class Job(Struct, eq=False):
         return cell_key(pinned_params(self.params, self.need.pin))
 
     def record(self, reason: Reason | None = None) -> JobRecord:
-        record = self.result(Ending("running" if self.attempt else "queued", "", reason))
-        attempts = [*self.earlier, self.attempt.record] if self.attempt else record.attempts
-        return replace(record, ended_at=None, attempts=attempts)
+        record = self._record("running" if self.attempt else "queued", reason)
+        return replace(record, attempts=[*self.earlier, self.attempt.record]) if self.attempt else record
 
     def result(self, ending: Ending) -> JobRecord:
-        submission, spec = self.submission, self.spec
-        submitted = submission.submitted
-        return JobRecord(
-            id=self.id,
-            submission=submitted.id,
-            name=spec.name,
-            owner=submitted.origin.owner,
-            state=ending.state,
-            params=pinned_params(self.params, self.need.pin),
-            repeat=self.repeat,
-            command=spec.steps[0].command if len(spec.steps) == 1 else None,
-            step_names=submission.step_names,
-            submitted_at=submitted.at,
+        return replace(
+            self._record(ending.state, ending.reason),
             ended_at=ending.at,
-            retry_of=submitted.retry_of,
-            reason=ending.reason,
-            attempts=list(self.earlier),
             metrics=ending.metrics,
             warnings=ending.warnings,
             environment=ending.environment,
+        )
+
+    def _record(self, state: JobState, reason: Reason | None) -> JobRecord:
+        submitted, steps = self.submission.submitted, self.spec.steps
+        return JobRecord(
+            id=self.id,
+            submission=submitted.id,
+            name=self.spec.name,
+            owner=submitted.origin.owner,
+            state=state,
+            params=pinned_params(self.params, self.need.pin),
+            repeat=self.repeat,
+            command=steps[0].command if len(steps) == 1 else None,
+            step_names=[step.name for step in steps],
+            submitted_at=submitted.at,
+            retry_of=submitted.retry_of,
+            reason=reason,
+            attempts=list(self.earlier),
         )
 
 

@@ -91,8 +91,7 @@ class Planner:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
         if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), now)):
             line.ticket = None
-            if line.reserved:
-                reservations.release(fleet, line)
+            reservations.release(fleet, line)
             self._start(line.head, placement)
             if line.submission and at_parallel_limit(line):
                 # Its other lines cannot use what they have reserved.

@@ -165,7 +165,7 @@ class State:
 
     def _expand(self, submitted: facts.Submitted, live: facts.LiveSubmission | None) -> None:
         spec = replace(submitted.spec, matrix=None, repeat=1)
-        submission = Submission(submitted, spec, [step.name for step in spec.steps], dict((live or submitted).bound))
+        submission = Submission(submitted, spec, dict((live or submitted).bound))
         needs = Needs(spec)
         for number, (repeat, params, pin) in jobs_of(submitted):
             if live and not ranges.contains(live.jobs, number) and not ranges.contains(live.spare, number):

@@ -1,7 +1,6 @@
 """Reading logs as they arrive, and holding a rank's exit back until its log is whole."""
 
 import asyncio
-import contextlib
 
 import msgspec
 from nats.aio.client import Client
@@ -49,11 +48,11 @@ class LogWatches:
         return judge(attempt, watches, book)
 
     def _start(self, attempt: Attempt) -> tuple[RuleBook, list[RankWatch]]:
-        spec, book = attempt.job.spec, self._book
-        if spec.rules or spec.actions:
-            # They were accepted under other site rules, which may now clash with them.
-            with contextlib.suppress(InputError):
-                book = book.extended(spec.rules, spec.actions)
+        spec = attempt.job.spec
+        try:
+            book = self._book.extended(spec.rules, spec.actions)
+        except InputError:
+            book = self._book  # They were accepted under other site rules, which now clash with them.
         watches = [RankWatch(book, spec, attempt.started) for _ in attempt.record.nodes]
         self._by_token[attempt.token] = book, watches
         return book, watches

@@ -64,8 +64,7 @@ class NodeIntake:
         # The broker lost an epoch that this agent saw, or we are deposed. The fence tells which.
         if beat.cluster == self._journal.cluster and beat.epoch > self._journal.epoch:
             self._journal.epoch = beat.epoch + 1
-        name = subjects.sender(message.subject)
-        self._core.hear_beat(name if name in self._core.state.fleet.nodes else subjects.check_node_name(name), beat)
+        self._core.hear_beat(subjects.check_node_name(subjects.sender(message.subject)), beat)
 
     def _hear_report(self, message: Message) -> None:
         node, report = subjects.sender(message.subject), _decode_report(message.data)

@@ -25,6 +25,7 @@ MAX_BYTES_IN_FLIGHT = 4 * MIB
 GATHER_SECONDS = 0.02
 """After a batch, so that results which come quickly share a write. A lone one never waits."""
 BUSY_MESSAGES = 8
+"""After a batch of this many, the commit of the index may be put off."""
 TAIL_MESSAGES = 2 * MAX_IN_FLIGHT
 """A number is stored at most `MAX_IN_FLIGHT` out of order, so the latest of them are all among this many."""
 

@@ -149,8 +149,9 @@ class Retention:
             if not self._is_large(counts[subject] * MAX_CHUNK_BYTES):
                 break
             last = await jetstream.get_message(self._nats, subjects.LOGS_STREAM, last_by_subj=subject)
-            is_long = last is not None and self._is_large(_length_through(last.data))
-            if last and is_long and self._is_large(size := await self._size(subject)):
+            if last is None or not self._is_large(_length_through(last.data)):
+                continue
+            if self._is_large(size := await self._size(subject)):
                 found.append((last.seq, subject, size))
         self._large = {subject: size for _, subject, size in sorted(found)} | self._large
 

@@ -31,8 +31,7 @@ def check_spec(spec: JobSpec, book: RuleBook, params: Params | None = None) -> N
     """With `params`, the spec is that of one cell, as agents get it."""
     validate_spec(replace(spec, matrix=Matrix(axes={"cell": [params]})) if params else spec)
     check_patterns(spec.metrics)
-    if spec.rules or spec.actions:
-        book.extended(spec.rules, spec.actions)
+    book.extended(spec.rules, spec.actions)
 
 
 def check_beat(beat: Heartbeat) -> None:
