@@ -20,26 +20,29 @@ fi
 PATH=$PATH:/usr/sbin:$tools/bin
 command -v nats-server >/dev/null || BENCHFLEET_HOME=$tools benchfleet install-nats
 
-# Replicated streams need nats-server 2.10.23, and Debian 12 has 2.9. Debian 13's package runs there too.
-fetch_from_debian_13() (
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' | head -n 1)
+# The three-server tests need nats-server 2.15 (see tests/support/broker.py). Debian 14's package runs on 12 and 13 too.
+is_new_enough() {
+    [ -x "$1" ] && printf '2.15.0\n%s\n' "$("$1" -v | sed 's/.*: v//')" | sort -VC
+}
+fetch_from_debian_14() (
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
     [ -n "$mirror" ] || exit 1
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     cd "$work" && mkdir -p lists/partial cache parts
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >sources.list
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror forky main" >sources.list
     set -- -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts="$work/parts" \
         -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work/cache" -o Acquire::Languages=none
     apt-get "$@" update && apt-get "$@" download nats-server && dpkg -x nats-server_*.deb root &&
-        install -D root/usr/*bin/nats-server "$tools/new/nats-server"
+        install -D root/usr/*bin/nats-server "$tools/new/nats-server" && is_new_enough "$tools/new/nats-server"
 )
 if [ -z "${TEST_NATS_SERVER_NEW:-}" ]; then
-    if printf '2.10.23\n%s\n' "$(nats-server -v | sed 's/.*: v//')" | sort -VC; then
+    if is_new_enough "$(command -v nats-server)"; then
         TEST_NATS_SERVER_NEW=$(command -v nats-server)
-    elif [ -x "$tools/new/nats-server" ] || fetch_from_debian_13 >"$tools/new-nats.log" 2>&1; then
+    elif is_new_enough "$tools/new/nats-server" || fetch_from_debian_14 >"$tools/new-nats.log" 2>&1; then
         TEST_NATS_SERVER_NEW=$tools/new/nats-server
     else
-        echo "no nats-server 2.10.23 or later (set TEST_NATS_SERVER_NEW); the three-server tests are skipped" >&2
+        echo "no nats-server 2.15 or later (set TEST_NATS_SERVER_NEW); the tests that need one are skipped" >&2
     fi
 fi
 export TEST_NATS_SERVER_NEW

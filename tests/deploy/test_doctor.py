@@ -9,6 +9,7 @@ from benchfleet.deploy import certificates
 from benchfleet.deploy.doctor import cluster, host
 from benchfleet.deploy.doctor.broker import Greeting, _check_access, _check_version, check_sync
 from benchfleet.deploy.doctor.nodes import check_fleet
+from benchfleet.deploy.nats_binary import SYNC_VERSION, version_of
 from benchfleet_proto import __version__
 from benchfleet_proto.api import GpuView, NodeView, Status
 from benchfleet_proto.credentials import read_credentials
@@ -46,7 +47,7 @@ def test_a_nodes_credentials_sound_readable_and_wrong(doctor, tmp_path):
     with SecuredFleet(tmp_path / "f") as fleet:
         creds = fleet.creds("gpu1")
         status, problems = doctor("--creds", creds)
-        assert (status, list(problems)) == (0, ["sync"])
+        assert (status, list(problems)) == (0, ["sync"] if version_of(fleet.binary) < SYNC_VERSION else [])
         creds.chmod(0o644)
         creds.write_text(creds.read_text().replace(read_credentials(creds).password, "wrong"))
         status, problems = doctor("--creds", creds)

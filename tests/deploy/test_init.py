@@ -15,8 +15,8 @@ from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials, read_credentials
 from benchfleet_proto.errors import AccessError, InputError
-from tests.support.broker import nats_server_path
-from tests.support.fleet import SecuredFleet, new_nats_server_path
+from tests.support.broker import nats_server_path, new_nats_server_path
+from tests.support.fleet import SecuredFleet
 from tests.support.waiting import DEADLINE_SECONDS, eventually
 
 

@@ -18,8 +18,7 @@ from benchfleet.deploy.local import LocalCluster, default_home
 from benchfleet.deploy.private_files import locked
 from benchfleet_proto.credentials import read_credentials
 from benchfleet_proto.errors import InputError, UnreachableError
-from tests.support.broker import nats_server_path
-from tests.support.fleet import new_nats_server_path
+from tests.support.broker import nats_server_path, new_nats_server_path
 from tests.support.waiting import until
 
 

@@ -7,8 +7,8 @@ from nats.js.api import AckPolicy, ConsumerConfig
 
 from benchfleet_proto import subjects
 from benchfleet_proto.subjects import JOURNAL_STREAM, LOGS_STREAM, RESULTS_STREAM
-from tests.support.broker import nats_server_path
-from tests.support.fleet import SecuredFleet, new_nats_server_path
+from tests.support.broker import nats_server_path, new_nats_server_path
+from tests.support.fleet import SecuredFleet
 from tests.support.waiting import eventually
 
 OTHER = "gpu2.example.org"

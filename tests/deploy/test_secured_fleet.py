@@ -11,8 +11,8 @@ import benchfleet
 from benchfleet.cli.main import main
 from benchfleet.deploy.nats_binary import installed_path
 from benchfleet_proto.errors import UnreachableError
-from tests.support.broker import nats_server_path
-from tests.support.fleet import loopback_address, new_nats_server_path
+from tests.support.broker import nats_server_path, new_nats_server_path
+from tests.support.fleet import loopback_address
 from tests.support.waiting import until
 
 

@@ -1,6 +1,5 @@
 """Another controller, or another NATS server, takes over."""
 
-import os
 import time
 
 import pytest
@@ -73,9 +72,8 @@ def placement(url):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.skipif(not os.environ.get("TEST_NATS_SERVER_NEW"), reason="TEST_NATS_SERVER_NEW names no nats-server")
 def test_three_servers_lose_any_one_and_go_on(cluster_on, tmp_path):
-    brokers = BrokerCluster(tmp_path / "brokers", os.environ["TEST_NATS_SERVER_NEW"])
+    brokers = BrokerCluster(tmp_path / "brokers")
     cluster = cluster_on(brokers)
     cluster.add_controller()
     cluster.add_agent("n1")

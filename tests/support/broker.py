@@ -1,21 +1,31 @@
 """A real nats-server on loopback."""
 
-import contextlib
 import os
-import re
 import shutil
 import signal
 import socket
 import subprocess
 
+import pytest
+
+from benchfleet.deploy.nats_binary import dotted, version_of
 from tests.support.waiting import until
 
-FOUNDING_TRIES = 4
+STEADY_CLUSTER_VERSION = (2, 15, 0)
+"""2.10.27 leaves a server out of about one new cluster in ten, and starting them in turn does not cure it."""
 
 
 def nats_server_path():
     path = os.environ.get("TEST_NATS_SERVER") or shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
     assert path, "no nats-server; `make test` installs one"
+    return path
+
+
+def new_nats_server_path():
+    """For tests of three servers, and of what differs from the usual one."""
+    path = os.environ.get("TEST_NATS_SERVER_NEW") or nats_server_path()
+    if version_of(path) < STEADY_CLUSTER_VERSION:
+        pytest.skip(f"set TEST_NATS_SERVER_NEW to a nats-server {dotted(STEADY_CLUSTER_VERSION)} or later")
     return path
 
 
@@ -61,7 +71,8 @@ class Broker:
 class BrokerCluster:
     """Three servers. It can stand in for a `Broker` in a `Cluster`."""
 
-    def __init__(self, folder, binary):
+    def __init__(self, folder):
+        binary = new_nats_server_path()
         ports = [free_port() for _ in range(3)]
         self.servers = {}
         for number, port in enumerate(ports):
@@ -71,24 +82,8 @@ class BrokerCluster:
         self.url = ",".join(server.url for server in self.servers.values())
 
     def start(self):
-        # 2.10.27 can leave one of two servers out for good if both join its first leader at the same moment.
-        *founders, last = self.servers.values()
-
-        def elected():
-            logs = ((server.folder / "nats.log").read_text() for server in founders)
-            return all(re.search("new (JetStream cluster )?metadata leader", log) for log in logs)
-
-        # Now and then the two elect nobody for half a minute or more.
-        for _ in range(FOUNDING_TRIES):
-            for server in founders:
-                server.kill()
-                shutil.rmtree(server.store, ignore_errors=True)
-                server.start()
-            with contextlib.suppress(AssertionError):
-                until(elected, timeout=20)
-                break
-        assert elected()
-        last.start()
+        for server in self.servers.values():
+            server.start()
         return self
 
     def kill(self):

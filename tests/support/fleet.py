@@ -3,29 +3,18 @@
 import contextlib
 import io
 import json
-import os
 import random
 import signal
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from benchfleet.cli.main import main
-from benchfleet.deploy.nats_binary import REPLICATION_VERSION, dotted, version_of
+from benchfleet.deploy.nats_binary import dotted, version_of
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.credentials import read_credentials
 from tests.support.broker import nats_server_path
 from tests.support.waiting import until
-
-
-def new_nats_server_path():
-    """A server that is safe to replicate on."""
-    path = os.environ.get("TEST_NATS_SERVER_NEW") or nats_server_path()
-    if version_of(path) < REPLICATION_VERSION:
-        pytest.skip(f"set TEST_NATS_SERVER_NEW to a nats-server {dotted(REPLICATION_VERSION)} or later")
-    return path
 
 
 def loopback_address():
