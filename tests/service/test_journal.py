@@ -45,6 +45,19 @@ async def test_it_is_trimmed_behind_the_last_snapshot_but_one(bus):
     assert (await jetstream.stream_info(bus, JOURNAL_STREAM)).state.first_seq == 4
 
 
+async def test_trimming_follows_a_snapshot_at_a_distance_and_the_next_one_at_the_latest(bus):
+    async def first_seq():
+        return (await jetstream.stream_info(bus, JOURNAL_STREAM)).state.first_seq
+
+    journal = await started(bus)
+    await journal.write_snapshot([IdsSkipped(2)])
+    await journal.write_snapshot([IdsSkipped(3)] * 100)
+    await journal.append([IdsSkipped(4)])
+    assert await first_seq() == 1
+    await journal.write_snapshot([IdsSkipped(5)])
+    assert await first_seq() == 2
+
+
 async def test_an_entry_that_was_cut_short_counts_for_nothing(bus):
     await started(bus)
     await jetstream.append(

@@ -60,6 +60,7 @@ class Journal:
         self._snapshot_seq = 0
         self._snapshot_bytes = 0
         self._bytes_since_snapshot = 0
+        self._trim_before = 0
 
     @property
     def wants_snapshot(self) -> bool:
@@ -99,13 +100,22 @@ class Journal:
 
     async def append(self, facts: list[Fact]) -> None:
         await self._write(msgspec.msgpack.encode(facts), snapshot=False)
+        # Not with the snapshot: each holds answers up for tens of milliseconds, and none should wait for both.
+        if self._bytes_since_snapshot > self._snapshot_bytes:
+            await self._trim()
 
     async def write_snapshot(self, facts: Iterable[Fact]) -> None:
         previous, first = self._snapshot_seq, self.last_seq + 1
         await self._write(msgspec.msgpack.encode(list(facts)), snapshot=True)
         self._snapshot_seq, self.is_empty, self.has_hole = first, False, False
-        if previous > 1:
-            await jetstream.call(self._nats, f"STREAM.PURGE.{subjects.JOURNAL_STREAM}", {"seq": previous})
+        await self._trim()
+        self._trim_before = previous
+
+    async def _trim(self) -> None:
+        """What the last snapshot left to trim. Only after a write has shown that the journal is still ours."""
+        seq, self._trim_before = self._trim_before, 0
+        if seq > 1:
+            await jetstream.call(self._nats, f"STREAM.PURGE.{subjects.JOURNAL_STREAM}", {"seq": seq})
 
     async def _last_snapshot(self) -> tuple[int, int] | None:
         """The sequences of its first and last part. Trimming leaves only a few markers to go through."""
