@@ -15,7 +15,7 @@ _ORDINARY = (
     "load_tensors: layer {r} assigned to device CUDA0, buffer size = {y:.2f} MiB\n",
     "slot update_slots: id {r} | task {n} | prompt processing progress, n_past = {m}, n_tokens = 512\n",
     "Epoch {r}:  42%|████▏     | {m}/{n} [01:02<03:04,  {x:.2f}it/s]\r",
-    "   {n}      {m}     float     sum      -1   {y:.1f}   {x:.2f}   {x:.2f}      0\n",
+    "   {n}      {m}     float     sum      -1" + "   {y:.1f}   {x:.2f}   {x:.2f}      0" * 2 + "\n",
 )
 _ALARMING = (
     "/env/lib/torch/amp.py:{m}: FutureWarning: this call is deprecated and will raise an error in a later release\n",

@@ -44,8 +44,12 @@ class Parser:
         detail: bool = False,
     ) -> None:
         """Report a metric. Labels are the settings that tell rows apart. Details are the first to go in a full log."""
+        name = clip(name, reading.MAX_NAME_CHARS)
+        if detail and not self._collector.takes_details:
+            self._collector.drop(name)
+            return
         metric = Metric(
-            name=clip(name, reading.MAX_NAME_CHARS),
+            name=name,
             value=finite(value),
             stdev=finite(stdev),
             unit=clip(unit, reading.MAX_UNIT_CHARS),

@@ -94,6 +94,7 @@ class Collector:
     """Gathers a Reading from all the parsers of one log."""
 
     def __init__(self, max_bytes: int) -> None:
+        self.takes_details = True
         self._max_bytes = max_bytes
         self._bytes = 0
         self._reading = Reading()
@@ -128,21 +129,19 @@ class Collector:
             self._thinned[key] = _Thinned()
             self._thinned[key].add(metric)
         else:
-            self._drop(metric)
+            self.drop(metric.name)
 
     def add_detail(self, metric: Metric) -> None:
-        """Details come last, in the room that the other metrics leave."""
-        if self._detail_bytes < self._max_bytes:
-            self._detail_bytes += _size(metric)
-            self._details.append(metric)
-            self._whole.setdefault(metric.name, True)
-        else:
-            self._drop(metric)
+        """Only while `takes_details`. They come last, in the room that the other metrics leave."""
+        self._detail_bytes += _size(metric)
+        self._details.append(metric)
+        self._whole.setdefault(metric.name, True)
+        self.takes_details = self._detail_bytes < self._max_bytes
 
-    def _drop(self, metric: Metric) -> None:
+    def drop(self, name: str) -> None:
         self._dropped += 1
-        if metric.name in self._whole:
-            self._whole[metric.name] = False
+        if name in self._whole:
+            self._whole[name] = False
 
     def fault(self, fault: Fault) -> None:
         """The first stands, except that a wrong result outranks a missing one."""

@@ -1,6 +1,7 @@
 """nccl-tests and rccl-tests. The header says which columns there are; their alignment cannot be trusted."""
 
 import re
+from functools import lru_cache
 
 from benchfleet.metrics.parser import Parser
 from benchfleet.metrics.reading import clip
@@ -12,12 +13,13 @@ MAX_COLUMNS = 64
 
 _TYPES = r"u?int\d{1,2}|half|float|double|bfloat16|fp?8\w{0,8}"
 _ROW = re.compile(rf"(\d{{1,20}}) ++\d++ ++({_TYPES})(?: ++(sum|prod|max|min|avg|mulsum|none))?")
-_CELL = re.compile(r" ++(-?(?:\d++(?:\.\d++)?(?:e[-+]\d++)?|nan|inf)\*?|N/A)(?![-:])")
+_CELL = r" ++(?:-?(?:\d++(?:\.\d++)?(?:e[-+]\d++)?|nan|inf)\*?|N/A)(?![-:])"
+_CELLS = re.compile(rf"(?:{_CELL}){{1,{MAX_COLUMNS}}}", re.ASCII)
 _FOOTER = re.compile(r"# *+(Out of bounds values|Avg bus bandwidth) *+: *+(\S++) *+(\w*)")
 _COLLECTIVE = re.compile(r"# Collective test starting: (\S++)")
 _VERSION = re.compile(r"(?:# )?(nccl-tests|rccl-tests|NCCL|RCCL):? [Vv]ersion[ :]++(\S++)")
 _UNITS = {"time": "us", "cputime": "us", "algbw": "GB/s", "busbw": "GB/s"}
-_USUAL_COLUMNS = ["time", "algbw", "busbw", "error"] * 2
+_USUAL_COLUMNS = ("time", "algbw", "busbw", "error") * 2
 _BOTH_PLACES = ("out-of-place", "in-place")
 
 
@@ -32,7 +34,7 @@ class NcclTests(Parser):
     )
 
     def start(self) -> None:
-        self._columns: list[str] = []
+        self._columns: tuple[str, ...] = ()
         self._places: tuple[str, ...] = _BOTH_PLACES
         self._collective: dict[str, str] = {}
         self._versions: dict[str, str] = {}
@@ -64,7 +66,7 @@ class NcclTests(Parser):
         words = line[1:].split()[:MAX_COLUMNS]
         if words[:2] == ["size", "count"] and "busbw" in words:
             self._end_table()
-            self._columns = [word for word in words[2:] if word not in ("type", "redop", "timestamp")]
+            self._columns = tuple(word for word in words[2:] if word not in ("type", "redop", "timestamp"))
             self._header = clip(line)
             self._awaits_row = True
             self._empty_tables += 1
@@ -74,27 +76,26 @@ class NcclTests(Parser):
     def _take_cells(self, row: re.Match[str], text: str) -> None:
         self._cells += _cells(text)
         # A log whose top was cut off has no header.
-        columns = self._columns or (["root"] if len(self._cells) == 9 else []) + _USUAL_COLUMNS
-        # Some versions of rccl-tests name further columns, of text, after the last figure.
-        checks = [index for index, column in enumerate(columns) if column in ("#wrong", "error", "busbw")]
-        if len(self._cells) <= checks[-1]:
+        columns = self._columns or (("root", *_USUAL_COLUMNS) if len(self._cells) == 9 else _USUAL_COLUMNS)
+        if len(self._cells) <= _last_figure(columns):
             self._row, self.following = (row, MAX_LINES_INSIDE_ROW) if self._columns else (None, 0)
             return
         self._row, self.following = None, 0
         self._rows += 1
         self._empty_tables -= self._awaits_row
         self._awaits_row = False
-        labels = {**self._collective, "size": _size_label(int(row[1])), "type": row[2]}
+        size = int(row[1])
+        labels = {**self._collective, "size": _size_label(size), "type": row[2]}
         if row[3] not in (None, "none"):
             labels["redop"] = row[3]
         places = iter(self._places)
         for column, cell in zip(columns, self._cells, strict=False):
-            value = number(cell.rstrip("*"))
+            value = None if cell == "N/A" else float(cell.rstrip("*"))
             if column in ("time", "cputime"):
                 labels["place"] = next(places, _BOTH_PLACES[1])
             if column == "root" and cell != "-1":
                 labels["root"] = cell
-            elif column in _UNITS and int(row[1]) > 0:
+            elif column in _UNITS and size > 0:
                 self.add(column, value, _UNITS[column], labels=labels, detail=True)
                 if column == "busbw" and value is not None:
                     self._peak = max(value, self._peak or 0.0)
@@ -134,12 +135,14 @@ class NcclTests(Parser):
 
 
 def _cells(text: str) -> list[str]:
-    cells: list[str] = []
-    position = 0
-    while len(cells) < MAX_COLUMNS and (cell := _CELL.match(text, position)):
-        cells.append(cell[1])
-        position = cell.end()
-    return cells
+    found = _CELLS.match(text)
+    return found[0].split() if found else []
+
+
+@lru_cache(maxsize=16)
+def _last_figure(columns: tuple[str, ...]) -> int:
+    """Some versions of rccl-tests name further columns, of text, after it."""
+    return max(index for index, column in enumerate(columns) if column in ("#wrong", "error", "busbw"))
 
 
 def _size_label(size: int) -> str:
