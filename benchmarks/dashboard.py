@@ -1,4 +1,4 @@
-"""python -m benchmarks.dashboard [--nodes N] [--jobs N]: what the dashboard costs the controller, by open tabs."""
+"""python -m benchmarks.dashboard [--nodes N] [--jobs N]: what the dashboard and /metrics cost the controller."""
 
 import argparse
 import asyncio
@@ -56,6 +56,13 @@ async def measure(fleet: Fleet, link: str, dashboard: psutil.Process) -> None:
             ("nodes", client.nodes),
         ):
             await time_request(name, ask, fleet.controller)
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+
+        async def scrape() -> None:
+            async with session.get(fleet.rig.metrics_url) as response:
+                await response.read()
+
+        await time_request("/metrics", scrape, fleet.controller)
     for tabs in (0, 1, 20):
         await watch(link, tabs, fleet.controller, dashboard)
 
@@ -65,7 +72,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=100_000)
     args = parser.parse_args()
-    with Rig() as rig:
+    with Rig(metrics=True) as rig:
         fleet = Fleet(rig, args.nodes)
         # Few run at once, so that the scheduler's own work does not drown what is measured.
         for number in range(10):

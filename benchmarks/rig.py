@@ -48,13 +48,18 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(int(len(values) * share), len(values) - 1)]
 
 
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 class Rig:
-    def __init__(self, nats_server: str | None = None, sync_always: bool = False) -> None:
+    def __init__(self, nats_server: str | None = None, sync_always: bool = False, metrics: bool = False) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="benchfleet-benchmark-"))
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        self.url = f"nats://127.0.0.1:{port}"
+        port, metrics_port = _free_port(), _free_port()
+        self.url, self.metrics_url = f"nats://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics"
+        self._controller_flags = [f"--metrics-port={metrics_port}"] if metrics else []
         self._children: list[subprocess.Popen[bytes]] = []
         sync = ", sync_interval: always" if sync_always else ""
         config = self.folder / "nats.conf"
@@ -84,9 +89,8 @@ class Rig:
         return self.start("broker", self._broker_command)
 
     def start_controller(self) -> psutil.Process:
-        return self.start(
-            "controller", [BENCHFLEET, "controller", f"--server={self.url}", f"--state-dir={self.folder}/controller"]
-        )
+        flags = [f"--server={self.url}", f"--state-dir={self.folder}/controller", *self._controller_flags]
+        return self.start("controller", [BENCHFLEET, "controller", *flags])
 
     def start_agent(self, *flags: str) -> psutil.Process:
         return self.start("agent", [AGENT, f"--server={self.url}", f"--state-dir={self.folder}/agent", *flags])

@@ -59,8 +59,8 @@ def test_counters_outlive_a_term_and_a_standby_says_what_it_is(cluster):
     cluster.broker.kill()
     until(lambda: health(first) == (503, "unavailable"))
     cluster.broker.start()
-    until(lambda: health(first) == (200, "active"))
-    assert scrape(first)["controller_terms_total"] > 1
+    # The old term may renew its lease once more, just before it hears of the reconnect.
+    until(lambda: scrape(first)["controller_terms_total"] > 1 and health(first) == (200, "active"))
     assert scrape(first).items() >= counted.items()
 
 
@@ -93,6 +93,9 @@ async def test_a_fleet_in_trouble_shows_in_every_metric_that_the_alerts_use():
         "jobs queued": 1,
     }
     assert found.items() >= (expected | {"gpu_utilisation_ratio 1 a": 0.5, "gpu_temperature_celsius 1 a": 91}).items()
+    assert (found["nodes lost"], found["nodes draining"]) == (1, 0)
+    assert sum(value for key, value in found.items() if key.startswith("gpus ")) == 4
+    assert "gpu_power_watts 1 a" not in found
     used = set(re.findall(r"benchfleet_(\w+)", (PROMETHEUS / "alerts.yml").read_text()))
     assert used and used <= {key.split()[0] for key in found}
 

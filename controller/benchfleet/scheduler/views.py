@@ -74,8 +74,8 @@ def _obstacles(fleet: Fleet, need: Need) -> str:
     obstacles = []
     for node in matching.scope(fleet, need).values():
         if matching.has_labels(need, node) and node.shape.miss(gpus) is None:
-            state, reason = _node_state(node)
-            out = sorted({_gpu_view(node, gpu).state for gpu in node.gpus.values() if gpu.index not in node.usable})
+            state, reason = node_state(node)
+            out = sorted({gpu_state(node, index)[0] for index in node.gpus if index not in node.usable})
             if state != "ready" or reason:
                 obstacles.append(f"{node.name} is {state} ({reason})")
             elif out:
@@ -85,7 +85,7 @@ def _obstacles(fleet: Fleet, need: Need) -> str:
 
 
 def node_view(node: Node) -> NodeView:
-    state, reason = _node_state(node)
+    state, reason = node_state(node)
     inventory = node.inventory
     return NodeView(
         name=node.name,
@@ -104,7 +104,7 @@ def node_view(node: Node) -> NodeView:
     )
 
 
-def _node_state(node: Node) -> tuple[NodeState, str | None]:
+def node_state(node: Node) -> tuple[NodeState, str | None]:
     if node.lost:
         return "lost", "its agent does not answer"
     if node.quarantined:
@@ -118,13 +118,11 @@ def _node_state(node: Node) -> tuple[NodeState, str | None]:
     return "ready", PAUSED if None in node.paused else None
 
 
-def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
-    index = gpu.index
-    job = next((tenant.job for tenant in node.tenants.values() if index in tenant.gpus), None)
+def gpu_state(node: Node, index: int) -> tuple[GpuState, str | None]:
     state: GpuState = "free"
     if reason := node.holds["quarantined"].get(index) or node.condition.faults.get(index):
         state = "quarantined"
-    elif job is not None:
+    elif _job_on(node, index) is not None:
         state, reason = "busy", node.holds["drained"].get(index)
     elif index in node.condition.foreign:
         state, reason = "foreign", "a process outside benchfleet computes on it"
@@ -134,11 +132,21 @@ def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
         reason = PAUSED
     elif node.quarantined or node.drained:
         state = "quarantined" if node.quarantined else "drained"
+    return state, reason
+
+
+def _job_on(node: Node, index: int) -> int | None:
+    return next((tenant.job for tenant in node.tenants.values() if index in tenant.gpus), None)
+
+
+def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
+    index = gpu.index
+    state, reason = gpu_state(node, index)
     load = next((load for load in node.load if load.gpu == index and not node.lost), _NO_LOAD)
     return GpuView(
         **asdict(gpu),
         state=state,
-        job=job,
+        job=_job_on(node, index),
         reason=reason,
         utilisation=load.utilisation,
         temperature=load.temperature,

@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import get_args
 
 from aiohttp import web
 from prometheus_client import (
@@ -17,31 +15,19 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from benchfleet.scheduler import facts
 from benchfleet.scheduler.context import Effects
 from benchfleet.scheduler.state import State
-from benchfleet.scheduler.views import node_view
+from benchfleet.service.gauges import gauges_text
 from benchfleet.web.listening import listening
-from benchfleet_proto.api import GpuState, NodeState, NodeView
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.record import FINAL_STATES
 
 DELAY_BUCKETS_SECONDS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 6 * 3600, 24 * 3600)
 STANDBY_FRESH_SECONDS = 5.0
 """A standby looks at the lease four times a second."""
-NODES_PER_TURN = 100
-"""A scrape lets the scheduler work between them."""
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-
-_READINGS = {
-    "utilisation": ("benchfleet_gpu_utilisation_ratio", "How busy a GPU is, from 0 to 1.", 0.01),
-    "temperature": ("benchfleet_gpu_temperature_celsius", "A GPU's temperature.", 1),
-    "power": ("benchfleet_gpu_power_watts", "What a GPU draws.", 1),
-    "memory_used": ("benchfleet_gpu_memory_used_bytes", "A GPU's memory in use.", 1),
-}
 
 
 class Monitor:
@@ -131,68 +117,9 @@ class Monitor:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         async with self._scraping:
-            state = self._active_state()
-            gauges = _Gauges(state)
-            for position, node in enumerate(list(state.fleet.nodes.values()) if state else [], 1):
-                gauges.nodes.append(node_view(node))
-                if position % NODES_PER_TURN == 0:
-                    await asyncio.sleep(0)
-            # A large fleet has tens of thousands of series, which are slow to write out.
-            body = generate_latest(self._registry) + await asyncio.to_thread(generate_latest, gauges)
+            gauges = await gauges_text(self._active_state())
+        body = generate_latest(self._registry) + gauges.encode()
         return web.Response(body=body, headers={"Content-Type": TEXT_FORMAT})
-
-
-class _Gauges(Collector):
-    """A copy of the state, which another thread may read. Only the active controller has one to show."""
-
-    def __init__(self, state: State | None) -> None:
-        self.nodes: list[NodeView] = []
-        self._jobs: dict[str, int] = {}
-        if state:
-            self._jobs = {"queued": len(state.jobs) - len(state.attempts), "running": len(state.attempts)}
-            oldest = min((line.head.submission.submitted.at for line in state.queue.lines.values()), default=None)
-            self._oldest_wait = max(time.time() - _unix_time(oldest), 0) if oldest else 0
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        yield GaugeMetricFamily("benchfleet_controller_active", "1 on the active controller.", bool(self._jobs))
-        if not self._jobs:
-            return
-        yield _by_state("benchfleet_jobs", "Unfinished jobs.", self._jobs)
-        yield GaugeMetricFamily(
-            "benchfleet_oldest_queued_seconds", "Since the oldest queued job was submitted.", self._oldest_wait
-        )
-        nodes = Tally(node.state for node in self.nodes)
-        yield _by_state("benchfleet_nodes", "Nodes.", {state: nodes[state] for state in get_args(NodeState)})
-        gpus = Tally(gpu.state for node in self.nodes if node.state != "lost" for gpu in node.gpus)
-        yield _by_state(
-            "benchfleet_gpus", "GPUs of nodes that are not lost.", {state: gpus[state] for state in get_args(GpuState)}
-        )
-        yield from self._by_node()
-
-    def _by_node(self) -> Iterator[GaugeMetricFamily]:
-        states = GaugeMetricFamily("benchfleet_node_state", "1 for a node's present state.", labels=["node", "state"])
-        quarantined = GaugeMetricFamily("benchfleet_gpu_quarantined", "1 for each such GPU.", labels=["node", "gpu"])
-        readings = {
-            field: (GaugeMetricFamily(name, text, labels=["node", "gpu"]), scale)
-            for field, (name, text, scale) in _READINGS.items()
-        }
-        for node in self.nodes:
-            states.add_metric([node.name, node.state], 1)
-            for gpu in node.gpus:
-                labels = [node.name, str(gpu.index)]
-                if gpu.state == "quarantined":
-                    quarantined.add_metric(labels, 1)
-                for field, (family, scale) in readings.items():
-                    if (value := getattr(gpu, field)) is not None:
-                        family.add_metric(labels, round(value * scale, 4))
-        yield from (states, quarantined, *(family for family, _ in readings.values()))
-
-
-def _by_state(name: str, text: str, counts: dict[str, int]) -> GaugeMetricFamily:
-    family = GaugeMetricFamily(name, text, labels=["state"])
-    for state, count in counts.items():
-        family.add_metric([state], count)
-    return family
 
 
 def _unix_time(timestamp: str) -> float:
