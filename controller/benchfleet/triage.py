@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from benchfleet.diagnosis import RuleBook
-from benchfleet.logfiles import read_log
-from benchfleet.metrics import MetricReader
+from benchfleet.logfiles import as_text
+from benchfleet.saved_log import judge_saved_log
 from benchfleet_proto.errors import InputError
 
 SUBFOLDER = "transient"
@@ -67,38 +67,30 @@ def triage(
                     finding = Finding(file=finding.file, status="running", note="it is still being written")
             except (InputError, OSError) as error:
                 reason = f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else str(error)
-                finding = Finding(file=_text(path), status="unreadable", error=_text(reason))
+                finding = Finding(file=as_text(path), status="unreadable", error=as_text(reason))
             if finding.status == "transient":
                 finding = _clear(path, finding, delete=delete and not has_rows, dry_run=dry_run)
             yield finding
 
 
 def _judge(path: Path, book: RuleBook, cleared: set[_Cleared]) -> tuple[Finding, bool]:
-    scanner, reader = book.scanner(), MetricReader()
-    for chunk in read_log(path):
-        scanner.feed(chunk)
-        reader.feed(chunk)
-    reading = reader.finish()
-    has_rows = bool(reading.metrics)
-    diagnosis, _ = book.diagnose([scanner], None)
-    category, evidence = diagnosis.category, diagnosis.evidence
-    status: Status = "transient"
+    log = judge_saved_log(path, book)
+    has_rows, shown = bool(log.reading.metrics), log.failure or log.doubt
+    category, evidence = (shown.category, shown.evidence) if shown else ("none", None)
+    status: Status = "succeeded"
     note = None
-    if category == "none" and reading.fault and reading.fault.category == "wrong_result":
-        category, evidence = reading.fault.category, reading.fault.evidence
-    elif category == "none":
-        if has_rows and not reading.fault:
-            status = "succeeded"
-        else:
-            status, note = "unjudged", "it shows neither a failure nor a whole result"
-    elif has_rows and book.diagnose([scanner], 0)[0].category == "none":
+    if log.failure:
+        status = "transient"
+    elif log.doubt:
         status, note = "unjudged", "it holds a result, and an error that need not be fatal"
+    elif log.reading.fault or not has_rows:
+        status, note = "unjudged", "it shows neither a failure nor a whole result"
     action = book.action(category)
     if status == "transient" and action == "fail":
         status = "permanent"
-    elif status == "transient" and action == "retry_once" and _Cleared(_text(path.name), category) in cleared:
+    elif status == "transient" and action == "retry_once" and _Cleared(as_text(path.name), category) in cleared:
         status, note = "permanent", "the same cause came back"
-    finding = Finding(file=_text(path), status=status, category=category, action=action, evidence=evidence, note=note)
+    finding = Finding(file=as_text(path), status=status, category=category, action=action, evidence=evidence, note=note)
     return finding, has_rows
 
 
@@ -107,7 +99,9 @@ def _clear(path: Path, finding: Finding, *, delete: bool, dry_run: bool) -> Find
     # Logs of earlier rounds are never overwritten: a name that is taken goes one folder deeper.
     places = (subfolder / ("" if turn == 1 else str(turn)) / path.name for turn in itertools.count(1))
     target = None if delete else next(place for place in places if not os.path.lexists(place))
-    done = replace(finding, outcome="moved", moved_to=_text(target)) if target else replace(finding, outcome="deleted")
+    done = (
+        replace(finding, outcome="moved", moved_to=as_text(target)) if target else replace(finding, outcome="deleted")
+    )
     if dry_run:
         return done
     try:
@@ -120,9 +114,9 @@ def _clear(path: Path, finding: Finding, *, delete: bool, dry_run: bool) -> Find
                 path.unlink()
             finding = done
             # The leading line feed closes an entry that a full disk cut short.
-            history.write(b"\n" + msgspec.json.encode(_Cleared(_text(path.name), finding.category or "")))
+            history.write(b"\n" + msgspec.json.encode(_Cleared(as_text(path.name), finding.category or "")))
     except OSError as error:
-        return replace(finding, error=_text(f"cannot clear {path} away and note it in {subfolder}: {error.strerror}"))
+        return replace(finding, error=as_text(f"cannot clear {path} away and note it in {subfolder}: {error.strerror}"))
     return done
 
 
@@ -183,8 +177,3 @@ def _open_for_writing() -> set[_FileId]:
                         status = descriptor.stat()
                         found.add((status.st_dev, status.st_ino))
     return found
-
-
-def _text(value: object) -> str:
-    """A file's name need not be UTF-8, and JSON must be."""
-    return str(value).encode(errors="backslashreplace").decode()

@@ -80,6 +80,13 @@ class RuleBook:
             return None
         return self._describe(cause.rule.category, cause, clues, scanners), cause.log
 
+    def named(self, category: str, rule: str, evidence: str | None) -> Diagnosis:
+        """For a cause that was found by other means than the rules."""
+        action, advice = self.action(category), self.advice(category)
+        return Diagnosis(
+            category=category, action=action, rule=rule, evidence=evidence, signals={category: 1}, advice=advice
+        )
+
     def self_test(self) -> list[tuple[str, str | None]]:
         """Each rule's id, and what is wrong with its example, or None."""
         plain = RuleBook((), self._actions)

@@ -16,6 +16,7 @@ from benchfleet.endpoint.records import Level
 from benchfleet.endpoint.saved import Runs
 from benchfleet.endpoint.store import writing
 from benchfleet.terminal import printable
+from benchfleet.wording import counted
 
 MAX_RUNS_DRAWN = 40
 MAX_RUNS_WITH_LABELS = 6
@@ -96,7 +97,7 @@ def _figure(plot: _Plot, runs: Runs) -> Figure:
         colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
         handles += axes.plot(xs, ys, color=colour, marker=marker, linestyle="--" if levels[0].rate else "-")
         gpus = levels[0].settings.gpus
-        size = f", {gpus} GPU{'s' * (gpus > 1)}" * any(other[0].settings.gpus != gpus for other in runs.values())
+        size = f", {counted(gpus, 'GPU')}" * any(other[0].settings.gpus != gpus for other in runs.values())
         labels.append(printable(name)[:MAX_LABEL_CHARACTERS] + size + ", by rate" * bool(levels[0].rate))
         everywhere += zip(xs, ys, strict=True)
         for x, y, level in found:

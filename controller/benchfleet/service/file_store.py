@@ -16,7 +16,7 @@ from benchfleet.service.streams import spare_room
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import FileChunk, FileRequest
+from benchfleet_proto.messages import MALFORMED, FileChunk, FileRequest
 from benchfleet_proto.transfer import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES, chunk_count, is_digest
 from benchfleet_proto.units import format_size
 
@@ -76,7 +76,7 @@ class FileStore:
         """An agent that gets no answer asks again."""
         if not message.reply.startswith(f"{subjects.node_inbox(subjects.sender(message.subject))}."):
             return
-        with contextlib.suppress(msgspec.MsgspecError, UnicodeError, JetStreamError, *BUS_ERRORS):
+        with contextlib.suppress(*MALFORMED, JetStreamError, *BUS_ERRORS):
             request = _decode_request(message.data)
             subject = subjects.file(request.sha256, request.index)
             found = await jetstream.get_message(self._nats, subjects.FILES_STREAM, last_by_subj=subject)

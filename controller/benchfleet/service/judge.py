@@ -173,16 +173,8 @@ class _Case:
         return notes
 
     def _named(self, category: str, rule: str, evidence: str, rank: int, run: _Run | None = None) -> Diagnosis:
-        return Diagnosis(
-            category=category,
-            action=self._book.action(category),
-            rule=rule,
-            evidence=evidence[:MAX_EVIDENCE_CHARACTERS] or None,
-            signals={category: 1},
-            advice=self._book.advice(category),
-            rank=rank,
-            step=run.spec.name if run else None,
-        )
+        diagnosis = self._book.named(category, rule, evidence[:MAX_EVIDENCE_CHARACTERS] or None)
+        return replace(diagnosis, rank=rank, step=run.spec.name if run else None)
 
 
 def _located(diagnosis: Diagnosis, run: _Run) -> Diagnosis:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchfleet.diagnosis import RuleBook
-from benchfleet.logfiles import read_log
+from benchfleet.logfiles import as_text, read_log
 from benchfleet.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import Diagnosis
@@ -52,8 +52,7 @@ def main(args: argparse.Namespace) -> int:
 def _show(file: str, diagnosis: Diagnosis, evidence: str | None, *, as_json: bool) -> None:
     if as_json:
         fields = ("category", "action", "rule", "evidence", "line", "signals", "advice")
-        # A file's name need not be UTF-8, and JSON must be.
-        name = file.encode(errors="replace").decode()
+        name = as_text(file)
         print_json({"file": name, **{field: getattr(diagnosis, field) for field in fields}, "evidence": evidence})
         return
     failed = diagnosis.category != "none"

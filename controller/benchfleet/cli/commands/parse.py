@@ -6,7 +6,7 @@ import sys
 import msgspec
 
 from benchfleet.job_text import number_text
-from benchfleet.logfiles import read_log
+from benchfleet.logfiles import as_text, read_log
 from benchfleet.metrics import MetricReader, Reading
 from benchfleet.terminal import format_table, print_json, say
 from benchfleet_proto.errors import InputError
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
     rows = []
     notes = []
     for path in args.files or ["-"]:
-        file = path.encode(errors="surrogateescape").decode(errors="replace")
+        file = as_text(path)
         try:
             reading = _read(path)
         except InputError as error:
