@@ -1,6 +1,10 @@
 """A real nats-server on loopback."""
 
+import contextlib
+import functools
+import itertools
 import os
+import random
 import shutil
 import signal
 import socket
@@ -11,6 +15,7 @@ import pytest
 from benchfleet.deploy.nats_binary import dotted, version_of
 from tests.support.waiting import until
 
+PORTS = range(10_100, 14_000)
 STEADY_CLUSTER_VERSION = (2, 15, 0)
 """2.10.27 leaves a server out of about one new cluster in ten, and starting them in turn does not cure it."""
 
@@ -29,10 +34,19 @@ def new_nats_server_path():
     return path
 
 
+@functools.cache
+def _own_ports():
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Neither the kernel nor a parallel test hands it out, so it is still free when a killed server starts again."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", next(_own_ports())))
+            return probe.getsockname()[1]
 
 
 class Broker:
