@@ -58,6 +58,18 @@ async def test_trimming_follows_a_snapshot_at_a_distance_and_the_next_one_at_the
     assert await first_seq() == 2
 
 
+async def test_the_next_term_trims_what_the_last_one_left(bus):
+    await started(bus)
+    for number in range(2, 7):
+        journal, _ = await replayed(bus)
+        await journal.write_snapshot([IdsSkipped(number)])
+    assert (await jetstream.stream_info(bus, JOURNAL_STREAM)).state.first_seq == 4
+    journal, _ = await replayed(bus)
+    await journal.append([IdsSkipped(7)])
+    assert (await jetstream.stream_info(bus, JOURNAL_STREAM)).state.first_seq == 5
+    assert (await replayed(bus))[1] == [IdsSkipped(6), IdsSkipped(7)]
+
+
 async def test_an_entry_that_was_cut_short_counts_for_nothing(bus):
     await started(bus)
     await jetstream.append(

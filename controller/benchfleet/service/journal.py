@@ -71,9 +71,10 @@ class Journal:
         """From the last snapshot on."""
         # The end is read first. Whatever another controller writes or trims after that makes our next write fail.
         self.last_seq = (await jetstream.stream_info(self._nats, subjects.JOURNAL_STREAM)).state.last_seq
-        if (found := await self._last_snapshot()) is None:
+        if not (snapshots := await self._snapshots()):
             return
-        self._snapshot_seq, marker = found
+        self._snapshot_seq, marker = snapshots[-1]
+        self._trim_before = snapshots[-2][0] if len(snapshots) > 2 else 0
         if marker > self.last_seq:
             raise ConnectionError("another controller wrote a snapshot during the replay")
         expected = self._snapshot_seq
@@ -117,14 +118,14 @@ class Journal:
         if seq > 1:
             await jetstream.call(self._nats, f"STREAM.PURGE.{subjects.JOURNAL_STREAM}", {"seq": seq})
 
-    async def _last_snapshot(self) -> tuple[int, int] | None:
-        """The sequences of its first and last part. Trimming leaves only a few markers to go through."""
-        found, seq = None, 0
+    async def _snapshots(self) -> list[tuple[int, int]]:
+        """The sequences of each one's first and last part. Trimming leaves only two or three."""
+        found, seq = [], 0
         query = {"next_by_subj": SNAPSHOT_SUBJECT}
         while marker := await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, seq=seq + 1, **query):
             seq = marker.seq
             if part := _read_part(marker.data):
-                found = seq - part.index, seq
+                found.append((seq - part.index, seq))
         return found
 
     async def _write(self, entry: bytes, snapshot: bool) -> None:
