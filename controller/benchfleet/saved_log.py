@@ -30,6 +30,7 @@ def judge_saved_log(path: Path, book: RuleBook) -> SavedLog:
     has_result = reading.metrics and not (fault and fault.category == "no_result")
     if has_error and not (has_result and book.diagnose([scanner], 0)[0].category == "none"):
         return SavedLog(size, reading, failure=error)
+    wrong = None
     if fault and fault.category == "wrong_result":
-        return SavedLog(size, reading, failure=book.named(fault.category, fault.rule, fault.evidence))
-    return SavedLog(size, reading, doubt=error if has_error else None)
+        wrong = book.named(fault.category, fault.rule, fault.evidence)
+    return SavedLog(size, reading, failure=wrong, doubt=error if has_error else None)

@@ -30,8 +30,10 @@ def test_both_find_the_same_cause(tmp_path, capsys, text, status, category):
     log = tmp_path / "a.log"
     log.write_text(text)
     os.utime(log, (1, 1))
-    diagnosis = judge_log(log, {}, "ab" * 8, RuleBook.load()).attempts[0].diagnosis
+    record = judge_log(log, {}, "ab" * 8, RuleBook.load())
+    diagnosis = record.attempts[0].diagnosis
     assert (diagnosis and diagnosis.category) == category
+    assert (RESET.strip() in repr(record)) == (RESET in text)
     assert main(["triage", "--json", "--dry-run", "--results-dir", str(tmp_path)]) == 0
     finding = json.loads(capsys.readouterr().out)
     assert finding["status"] == status
