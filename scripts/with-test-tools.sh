@@ -42,7 +42,7 @@ if [ -z "${TEST_NATS_SERVER_NEW:-}" ]; then
     elif is_new_enough "$tools/new/nats-server" || fetch_from_debian_14 >"$tools/new-nats.log" 2>&1; then
         TEST_NATS_SERVER_NEW=$tools/new/nats-server
     else
-        echo "no nats-server 2.15 or later (set TEST_NATS_SERVER_NEW); the tests that need one are skipped" >&2
+        echo "no nats-server 2.15 or later (set TEST_NATS_SERVER_NEW); the three-server tests are skipped" >&2
     fi
 fi
 export TEST_NATS_SERVER_NEW

@@ -15,7 +15,7 @@ from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials, read_credentials
 from benchfleet_proto.errors import AccessError, InputError
-from tests.support.broker import nats_server_path, new_nats_server_path
+from tests.support.broker import cluster_nats_server_path, nats_server_path
 from tests.support.fleet import SecuredFleet
 from tests.support.waiting import DEADLINE_SECONDS, eventually
 
@@ -177,7 +177,7 @@ async def retried(call):
 
 
 async def test_three_servers_keep_a_write_when_the_one_that_leads_is_lost(tmp_path):
-    with SecuredFleet(tmp_path / "f", servers=3, binary=new_nats_server_path()) as fleet:
+    with SecuredFleet(tmp_path / "f", servers=3, binary=cluster_nats_server_path()) as fleet:
         async with fleet.connect("controller") as controller:
             js = controller.nats.jetstream(timeout=1)
             stream = await retried(lambda: js.add_stream(name="J", subjects=[subjects.JOURNAL], num_replicas=3))

@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 
-from benchfleet.deploy.nats_binary import dotted, version_of
+from benchfleet.deploy.nats_binary import SYNC_VERSION, dotted, version_of
 from tests.support.waiting import until
 
 PORTS = range(10_100, 14_000)
@@ -26,12 +26,15 @@ def nats_server_path():
     return path
 
 
-def new_nats_server_path():
-    """For tests of three servers, and of what differs from the usual one."""
+def new_nats_server_path(oldest=SYNC_VERSION):
     path = os.environ.get("TEST_NATS_SERVER_NEW") or nats_server_path()
-    if version_of(path) < STEADY_CLUSTER_VERSION:
-        pytest.skip(f"set TEST_NATS_SERVER_NEW to a nats-server {dotted(STEADY_CLUSTER_VERSION)} or later")
+    if version_of(path) < oldest:
+        pytest.skip(f"set TEST_NATS_SERVER_NEW to a nats-server {dotted(oldest)} or later")
     return path
+
+
+def cluster_nats_server_path():
+    return new_nats_server_path(STEADY_CLUSTER_VERSION)
 
 
 @functools.cache
@@ -86,7 +89,7 @@ class BrokerCluster:
     """Three servers. It can stand in for a `Broker` in a `Cluster`."""
 
     def __init__(self, folder):
-        binary = new_nats_server_path()
+        binary = cluster_nats_server_path()
         ports = [free_port() for _ in range(3)]
         self.servers = {}
         for number, port in enumerate(ports):

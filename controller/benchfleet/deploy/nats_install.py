@@ -19,7 +19,7 @@ from benchfleet_proto.errors import BenchfleetError, InputError
 from benchfleet_proto.units import MIB, format_size
 
 RELEASES_URL = "https://github.com/nats-io/nats-server/releases/download"
-RELEASE_VERSION = "2.14.5"
+RELEASE_VERSION = "2.15.1"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64le", "s390x": "s390x"}
 MAX_BYTES = 200 * MIB
 SILENCE_SECONDS = 30
