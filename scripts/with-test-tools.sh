@@ -20,7 +20,7 @@ fi
 PATH=$PATH:/usr/sbin:$tools/bin
 command -v nats-server >/dev/null || BENCHFLEET_HOME=$tools benchfleet install-nats
 
-# The three-server tests need nats-server 2.15 (see tests/support/broker.py). Debian 14's package runs on 12 and 13 too.
+# The three-server tests need nats-server 2.15 (see tests/support/broker.py). Debian 14's package runs on 12 too.
 is_new_enough() {
     [ -x "$1" ] && printf '2.15.0\n%s\n' "$("$1" -v | sed 's/.*: v//')" | sort -VC
 }
