@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from typing import Self
 import psutil
 
 from benchfleet import Client, UnreachableError
+from benchfleet_agent.planning import free_port
 
 MB = 1e6
 BENCHFLEET = str(Path(sys.executable).with_name("benchfleet"))
@@ -48,16 +48,11 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(int(len(values) * share), len(values) - 1)]
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 class Rig:
     def __init__(self, nats_server: str | None = None, sync_always: bool = False, metrics: bool = False) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="benchfleet-benchmark-"))
-        port, metrics_port = _free_port(), _free_port()
+        port = free_port(taken=())
+        metrics_port = free_port(taken=[port])
         self.url, self.metrics_url = f"nats://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics"
         self._controller_flags = [f"--metrics-port={metrics_port}"] if metrics else []
         self._children: list[subprocess.Popen[bytes]] = []

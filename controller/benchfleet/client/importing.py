@@ -18,7 +18,7 @@ from benchfleet.client.channel import LARGE_REQUEST_SECONDS, Channel
 from benchfleet.client.name_pattern import NamePattern
 from benchfleet.client.old_log import judge_log
 from benchfleet.diagnosis import RuleBook
-from benchfleet.logfiles import read_log
+from benchfleet.logfiles import as_text, read_log
 from benchfleet_proto import api, subjects
 from benchfleet_proto.chunks import encode_chunk
 from benchfleet_proto.errors import InputError
@@ -107,7 +107,7 @@ class Importer:
                 is_text = str(path).encode(errors="replace").decode() == str(path)
                 found = (pattern.params(relative) for pattern in patterns if is_text and path.is_file())
                 if (params := next((params for params in found if params is not None), None)) is None:
-                    summary.unmatched.append(relative.encode(errors="backslashreplace").decode())
+                    summary.unmatched.append(as_text(relative))
                 else:
                     repeats[cell := msgspec.json.encode(params)] += 1
                     self._logs.append(_Log(path, relative, params, repeats[cell]))

@@ -94,7 +94,6 @@ class Collector:
     """Gathers a Reading from all the parsers of one log."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.takes_details = True
         self._max_bytes = max_bytes
         self._bytes = 0
         self._reading = Reading()
@@ -131,12 +130,15 @@ class Collector:
         else:
             self.drop(metric.name)
 
+    @property
+    def takes_details(self) -> bool:
+        return self._detail_bytes < self._max_bytes
+
     def add_detail(self, metric: Metric) -> None:
         """Only while `takes_details`. They come last, in the room that the other metrics leave."""
         self._detail_bytes += _size(metric)
         self._details.append(metric)
         self._whole.setdefault(metric.name, True)
-        self.takes_details = self._detail_bytes < self._max_bytes
 
     def drop(self, name: str) -> None:
         self._dropped += 1

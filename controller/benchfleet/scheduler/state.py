@@ -65,6 +65,11 @@ class State:
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_order = count()
 
+    @property
+    def queued(self) -> int:
+        """How many jobs do not run. Those that back off count too."""
+        return len(self.jobs) - len(self.attempts)
+
     def after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (self.now + seconds, next(self._timer_order), action))
 

@@ -118,11 +118,13 @@ def node_state(node: Node) -> tuple[NodeState, str | None]:
     return "ready", PAUSED if None in node.paused else None
 
 
-def gpu_state(node: Node, index: int) -> tuple[GpuState, str | None]:
+def gpu_state(node: Node, index: int) -> tuple[GpuState, str | None, int | None]:
+    """With its reason, and the job on it."""
+    job = next((tenant.job for tenant in node.tenants.values() if index in tenant.gpus), None)
     state: GpuState = "free"
     if reason := node.holds["quarantined"].get(index) or node.condition.faults.get(index):
         state = "quarantined"
-    elif _job_on(node, index) is not None:
+    elif job is not None:
         state, reason = "busy", node.holds["drained"].get(index)
     elif index in node.condition.foreign:
         state, reason = "foreign", "a process outside benchfleet computes on it"
@@ -132,21 +134,17 @@ def gpu_state(node: Node, index: int) -> tuple[GpuState, str | None]:
         reason = PAUSED
     elif node.quarantined or node.drained:
         state = "quarantined" if node.quarantined else "drained"
-    return state, reason
-
-
-def _job_on(node: Node, index: int) -> int | None:
-    return next((tenant.job for tenant in node.tenants.values() if index in tenant.gpus), None)
+    return state, reason, job
 
 
 def _gpu_view(node: Node, gpu: Gpu) -> GpuView:
     index = gpu.index
-    state, reason = gpu_state(node, index)
+    state, reason, job = gpu_state(node, index)
     load = next((load for load in node.load if load.gpu == index and not node.lost), _NO_LOAD)
     return GpuView(
         **asdict(gpu),
         state=state,
-        job=_job_on(node, index),
+        job=job,
         reason=reason,
         utilisation=load.utilisation,
         temperature=load.temperature,

@@ -62,10 +62,10 @@ class _Gauges:
         return f"# HELP benchfleet_{name} {_HELP[name]}\n# TYPE benchfleet_{name} gauge\n{''.join(self._lines[name])}"
 
     def add_queue(self, state: State) -> None:
-        self.add("jobs", '{state="queued"}', len(state.jobs) - len(state.attempts))
+        self.add("jobs", '{state="queued"}', state.queued)
         self.add("jobs", '{state="running"}', len(state.attempts))
         oldest = min((line.head.submission.submitted.at for line in state.queue.lines.values()), default=None)
-        waited = time.time() - datetime.fromisoformat(oldest).timestamp() if oldest else 0
+        waited = time.time() - unix_time(oldest) if oldest else 0
         self.add("oldest_queued_seconds", "", max(waited, 0))
 
     def add_node(self, node: Node) -> None:
@@ -88,3 +88,7 @@ class _Gauges:
         for name, counts in (("nodes", self._nodes), ("gpus", self._gpus)):
             for state, count in counts.items():
                 self.add(name, f'{{state="{state}"}}', count)
+
+
+def unix_time(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from datetime import datetime
 
 from aiohttp import web
 from prometheus_client import (
@@ -19,7 +18,7 @@ from prometheus_client import (
 from benchfleet.scheduler import facts
 from benchfleet.scheduler.context import Effects
 from benchfleet.scheduler.state import State
-from benchfleet.service.gauges import gauges_text
+from benchfleet.service.gauges import gauges_text, unix_time
 from benchfleet.web.listening import listening
 from benchfleet_proto.categories import DEFAULT_ACTIONS
 from benchfleet_proto.record import FINAL_STATES
@@ -92,7 +91,7 @@ class Monitor:
             match fact:
                 case facts.AttemptStarted() if fact.record.number == 1 and fact.job in jobs:
                     submitted_at = jobs[fact.job].submission.submitted.at
-                    self._delay.observe(max(_unix_time(fact.record.started_at) - _unix_time(submitted_at), 0))
+                    self._delay.observe(max(unix_time(fact.record.started_at) - unix_time(submitted_at), 0))
                 case facts.AttemptEnded(ending=facts.Ending(state="cancelled")):
                     self._attempts.labels("cancelled").inc()
                 case facts.AttemptEnded():
@@ -120,7 +119,3 @@ class Monitor:
             gauges = await gauges_text(self._active_state())
         body = generate_latest(self._registry) + gauges.encode()
         return web.Response(body=body, headers={"Content-Type": TEXT_FORMAT})
-
-
-def _unix_time(timestamp: str) -> float:
-    return datetime.fromisoformat(timestamp).timestamp()

@@ -89,7 +89,7 @@ class Overviews:
         for sweep in self._shown.values():
             allowance -= sweep.catch_up(self._index, allowance)
         return api.Overview(
-            queued=len(state.jobs) - len(state.attempts),
+            queued=state.queued,
             running=len(state.attempts),
             lines=self._first_lines(),
             line_count=len(state.queue.lines),

@@ -173,7 +173,7 @@ class Requests:
             controller_version=__version__,
             cluster=self._journal.cluster,
             epoch=self._journal.epoch,
-            jobs={"queued": len(state.jobs) - len(state.attempts), "running": len(state.attempts)},
+            jobs={"queued": state.queued, "running": len(state.attempts)},
             nodes_heard=sorted(name for name, node in state.fleet.nodes.items() if node.session),
             dropped_messages=self._dropped(),
             unpublished=len(state.results.items),
