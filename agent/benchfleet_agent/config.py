@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from benchfleet_agent.network import network_place
 from benchfleet_proto import __version__
 from benchfleet_proto.connection import server_urls, without_password
 from benchfleet_proto.credentials import Credentials, read_credentials
@@ -35,6 +36,7 @@ class Config(Struct, frozen=True, kw_only=True):
     gpus: str | None
     labels: dict[str, str]
     address: str | None
+    network: str | None
     start_drained: bool
     health: str | None
     recover: str | None
@@ -73,6 +75,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--gpus", metavar="LIST", help="use only these GPUs, such as 0,1")
     add("--label", metavar="KEY=VALUE", action="append", help="a label that jobs can ask for; may be repeated")
     add("--address", metavar="HOST", help="where a gang's other ranks reach this host")
+    add("--network", metavar="PLACE", help="the switches above it, such as dc1/spine2/leaf7 (default: Slurm's)")
     add("--start-drained", action="store_true", help="join drained, until `benchfleet resume`")
     add("--health", metavar="CMD", help="a shell command that checks the host after a failed attempt")
     add("--recover", metavar="CMD", help="a shell command that mends the host when --health fails")
@@ -141,6 +144,7 @@ def check_config(args: argparse.Namespace) -> Config:
         gpus=args.gpus,
         labels=_labels(args.label or []),
         address=args.address,
+        network=network_place(args.network, os.environ),
         start_drained=args.start_drained,
         health=args.health,
         recover=args.recover,

@@ -153,6 +153,8 @@ class Daemon:
             slots=self._config.slots or len(self._monitor.topology.gpus) or 1,
             labels=self._config.labels,
             address=self._address,
+            network=self._config.network,
+            nvlink_domain=self._monitor.nvlink_domain,
             driver_problem=self._monitor.driver_problem,
             engine=self._attempts.engines.name,
             engine_problem=self._attempts.engines.problem,

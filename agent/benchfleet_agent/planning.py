@@ -314,6 +314,7 @@ class Planner:
             variables["BENCHFLEET_SOURCE"] = self._state.workspace(assignment.workspace.key)
         if assignment.gang:
             variables["BENCHFLEET_HOSTS"] = ",".join(assignment.gang.hosts)
+            variables["BENCHFLEET_NODES"] = ",".join(assignment.gang.nodes)
         return variables
 
     def _expand(self, text: str, values: Params) -> str:

@@ -321,6 +321,10 @@ class NodeView(Struct, frozen=True, kw_only=True):
     engine: str | None = None
     """What runs the jobs that have an `image`: podman or docker."""
     address: str = ""
+    network: str | None = None
+    """Its place in the network, from wide to narrow: `dc1/spine2/leaf7`."""
+    nvlink_domain: str | None = None
+    """The NVLink domain that it shares with other nodes, as `<cluster UUID>.<clique id>`."""
     disk_free: int | None = None
     agent_version: str = ""
     protocol: int = PROTOCOL

@@ -9,7 +9,7 @@ from benchfleet_proto.protocol import UNSTATED
 from benchfleet_proto.record import Artifact, Input, KeptFolder, Reason, SetupRecord, StepRecord
 from benchfleet_proto.spec import Commit, JobSpec, Origin, Params
 from benchfleet_proto.telemetry import GpuTelemetry
-from benchfleet_proto.topology import Topology
+from benchfleet_proto.topology import MAX_NETWORK_LENGTH, Topology
 from benchfleet_proto.workspaces import Key
 
 MAX_CHUNK_BYTES = 256 * 1024
@@ -32,6 +32,8 @@ class Gang(Struct, frozen=True):
     hosts: list[str]
     """Addresses, by rank."""
     master_port: int
+    nodes: list[str] = []
+    """Names, by rank."""
 
 
 class ResultWords(Struct, frozen=True):
@@ -176,6 +178,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     address: str = "127.0.0.1"
     """Where the other ranks of a gang reach this host."""
+    network: Annotated[str, Meta(min_length=1, max_length=MAX_NETWORK_LENGTH)] | None = None
+    """The switches above the host, from wide to narrow, with `/` between them."""
+    nvlink_domain: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
+    """The NVLink domain, such as a GB200 rack, that joins the host's GPUs to those of other hosts."""
     driver_problem: str | None = None
     """The host has GPUs, and their driver fails. It runs only jobs that ask for 0 GPUs."""
     engine: Annotated[str, Meta(max_length=32)] | None = None

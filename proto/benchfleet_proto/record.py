@@ -83,6 +83,10 @@ class NodeShare(Struct, frozen=True, kw_only=True):
     gpu_model: str | None = None
     worst_link: str | None = None
     simulated: bool = False
+    network: str | None = None
+    """The node's place in the network at the time, from wide to narrow: `dc1/spine2/leaf7`."""
+    nvlink_domain: str | None = None
+    """The NVLink domain that the node shared with others, as `<cluster UUID>.<clique id>`."""
 
 
 class Artifact(Struct, frozen=True, kw_only=True):

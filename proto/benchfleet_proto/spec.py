@@ -103,6 +103,8 @@ class Resources(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disk: Bytes = 0
     link: Annotated[LinkLimit, OneOf(get_args(LinkLimit), aliases=(("xgmi", "nvlink"),))] = "any"
     nodes: Annotated[int, Meta(ge=1, le=MAX_GANG_NODES)] = 1
+    near: bool = False
+    """A gang waits for nodes under one switch, or in one NVLink domain."""
     same_node: Annotated[tuple[Word, ...], Resume.IGNORED] = ()
     exclusive: bool = False
     each: Literal["node", "gpu", "pair"] | None = None

@@ -8,6 +8,8 @@ PCIE_LINKS = ("SYS", "NODE", "PHB", "PXB", "PIX")
 """PCIe classes as nvidia-smi names them, worst first."""
 
 UNKNOWN_LINK = "?"
+MAX_NETWORK_LEVELS = 16
+MAX_NETWORK_LENGTH = 512
 
 
 class Gpu(Struct, frozen=True, kw_only=True):

@@ -32,6 +32,7 @@ class Reading:
     """What a card that shares the host's memory could use now."""
     unready: str | None = None
     """Why a sound card cannot take work. Unlike a fault, it is never evidence about an attempt."""
+    nvlink_domain: str | None = None
 
 
 class Card(ABC):

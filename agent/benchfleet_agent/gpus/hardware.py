@@ -192,9 +192,12 @@ class HardwareMonitor(Monitor):
             unready = {index: d.card.reading.unready for index, d in self._devices.items()}
             self.driver_problem = self.driver_problem or unready[min(unready)]
             self.faults = {index: fault for index, fault in self.faults.items() if fault != unready[index]}
+        readings = (device.card.reading for device in self._devices.values())
+        domains = {reading.nvlink_domain for reading in readings if not (reading.fault or reading.unready)}
+        self.nvlink_domain = domains.pop() if len(domains) == 1 else None
         if self._on_change and self._state() != self._announced:
             self._announced = self._state()
             self._on_change()
 
     def _state(self) -> object:
-        return self.topology, self.driver_problem, self.foreign, self.faults
+        return self.topology, self.driver_problem, self.foreign, self.faults, self.nvlink_domain

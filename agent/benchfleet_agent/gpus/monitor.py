@@ -20,9 +20,11 @@ class Monitor:
         """The GPUs that processes outside benchfleet are computing on."""
         self.faults: dict[int, str] = {}
         """The GPUs that are unfit for work, each with the reason."""
+        self.nvlink_domain: str | None = None
+        """The NVLink domain that joins all the working GPUs to those of other hosts."""
 
     async def watch(self, on_change: Callable[[], object]) -> None:
-        """Run for ever, and call `on_change` whenever one of the four attributes has changed."""
+        """Run for ever, and call `on_change` whenever one of these attributes has changed."""
         await asyncio.Event().wait()
 
     def environment(self, indices: Sequence[int]) -> dict[str, str | None]:

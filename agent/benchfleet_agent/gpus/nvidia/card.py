@@ -91,7 +91,7 @@ class NvidiaCard(Card):
             return
         try:
             identity = self.identity or self._introduce(driver, events)
-            identity = dataclasses.replace(identity, fabric=fabric_of(self.handle), nvlinks=self._nvlinks())
+            identity = dataclasses.replace(identity, fabric=fabric_of(self.handle).state, nvlinks=self._nvlinks())
         except pynvml.NVMLError as error:
             self.denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
             self._fault = _fault(error)
@@ -201,7 +201,7 @@ class NvidiaCard(Card):
                 "TotalEccErrors", self.handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
             )
             processes = self._processes(sliced=self.identity.slices is not None) if with_processes else None
-            unready = self._unready(self.identity)
+            fabric = fabric_of(self.handle)
         except pynvml.NVMLError as error:
             return Reading(_fault(error))
         fault = None
@@ -210,13 +210,15 @@ class NvidiaCard(Card):
         elif rows and rows[3]:
             fault = Fault("remap", "a bad row of the GPU's memory could not be replaced")
         memory = self._host.available_memory() if self.identity.gpu.unified else None
-        return Reading(fault, errors, started if recovery == 0 else 0.0, processes, memory, unready)
+        unready = self._unready(self.identity, fabric.state)
+        return Reading(fault, errors, started if recovery == 0 else 0.0, processes, memory, unready, fabric.domain)
 
-    def _unready(self, identity: Identity) -> str | None:
+    @staticmethod
+    def _unready(identity: Identity, fabric: Fabric) -> str | None:
         if identity.slices == []:
             return _NO_SLICES
         # A card that has just joined waits for the next look, which reads its links again.
-        return _NO_FABRIC if Fabric.WAITING in (identity.fabric, fabric_of(self.handle)) else None
+        return _NO_FABRIC if Fabric.WAITING in (identity.fabric, fabric) else None
 
     def read_sensors(self, part: int | None) -> Sample | None:
         if self.identity is None:

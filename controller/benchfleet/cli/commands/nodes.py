@@ -30,7 +30,8 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         for node in nodes:
             print_json(node)
     elif nodes:
-        print(format_table(["NODE", "STATE", "GPUS", "USE", "JOBS", "LABELS", "NOTE"], map(_row, nodes), fold=True))
+        header = ["NODE", "STATE", "GPUS", "USE", "JOBS", "NETWORK", "LABELS", "NOTE"]
+        print(format_table(header, map(_row, nodes), fold=True))
     else:
         say("no node has joined; start benchfleet-agent on a host")
     return 0
@@ -47,6 +48,7 @@ def _row(node: NodeView) -> list[str]:
         gpus + (", simulated" if node.simulated else ""),
         ", ".join(f"{count} {state}" for state, count in Counter(gpu.state for gpu in node.gpus).items()),
         ranges.format_ranges(ranges.ranges_of(node.jobs)),
+        node.network or "",
         ",".join(f"{key}={value}" for key, value in node.labels.items()),
         "; ".join(notes),
     ]

@@ -29,7 +29,15 @@ def share_of(node: Node, gpus: tuple[int, ...], worst_link: str | None = None) -
             models.add(gpu.model)
             simulated |= gpu.simulated
     model = " + ".join(sorted(filter(None, models))) or None
-    return NodeShare(node=node.name, gpus=gpus, gpu_model=model, worst_link=worst_link, simulated=simulated)
+    return NodeShare(
+        node=node.name,
+        gpus=gpus,
+        gpu_model=model,
+        worst_link=worst_link,
+        simulated=simulated,
+        network=node.inventory.network,
+        nvlink_domain=node.inventory.nvlink_domain,
+    )
 
 
 def start(context: Context, job: Job, placement: Placement) -> None:
@@ -43,7 +51,8 @@ def start(context: Context, job: Job, placement: Placement) -> None:
     )
     gang = None
     if len(placement) > 1:
-        gang = Gang([node.inventory.address for node, _ in placement], context.chance.choice(GANG_PORTS))
+        hosts = [node.inventory.address for node, _ in placement]
+        gang = Gang(hosts, context.chance.choice(GANG_PORTS), [node.name for node, _ in placement])
     context.decide(facts.AttemptStarted(job.id, record, gang))
     attempt = context.state.attempts[record.token]
     for rank, (node, choice) in enumerate(placement):

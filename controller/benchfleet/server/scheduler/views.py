@@ -134,6 +134,8 @@ def node_view(node: Node) -> NodeView:
         labels=inventory.labels,
         engine=inventory.engine,
         address=inventory.address,
+        network=inventory.network,
+        nvlink_domain=inventory.nvlink_domain,
         disk_free=node.disk_free,
         agent_version=inventory.agent_version,
         protocol=inventory.protocol,
