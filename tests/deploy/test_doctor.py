@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from benchfleet.broker import certificates
 from benchfleet.cli.main import main
-from benchfleet.deploy import certificates
 from benchfleet.deploy.doctor import cluster, host
 from benchfleet.deploy.doctor.broker import Greeting, _check_access, _check_version, check_sync
 from benchfleet.deploy.doctor.nodes import check_fleet

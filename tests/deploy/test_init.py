@@ -10,8 +10,8 @@ import pytest
 from cryptography import x509
 
 from benchfleet.broker import binary as nats_binary
+from benchfleet.broker.network import Address, parse_address
 from benchfleet.cli.main import main
-from benchfleet.deploy.network import Address, parse_address
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.credentials import Credentials, read_credentials

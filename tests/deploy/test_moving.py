@@ -9,9 +9,9 @@ import pytest
 
 import benchfleet
 from benchfleet.broker import binary as nats_binary
+from benchfleet.broker.fleet_folder import FleetFolder
 from benchfleet.cli.main import main
 from benchfleet.deploy.doctor.folder import check_folder
-from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet_proto.credentials import read_credentials
 from tests.support.broker import new_nats_server_path
 from tests.support.cluster import AGENT, BENCHFLEET, Part

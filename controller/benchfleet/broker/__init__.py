@@ -1,1 +1,1 @@
-"""nats-server itself: its program, configuration, roles and store."""
+"""nats-server itself: its program, configuration, roles, certificates and store, and the folder of a fleet."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchfleet.broker.binary import OLDEST_VERSION, NatsServer, Version, dotted, too_old
+from benchfleet.broker.fleet import Fleet
+from benchfleet.broker.fleet_folder import FleetFolder
+from benchfleet.broker.network import Address
 from benchfleet.broker.store import holds_streams, is_out_of_sight, reserved_bytes
-from benchfleet.deploy.fleet import Fleet
-from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet.deploy.moving import check_new_store, find_store
-from benchfleet.deploy.network import Address
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.units import format_size
 

@@ -4,8 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
+from benchfleet.broker.fleet import Fleet
 from benchfleet.broker.store import holds_streams, is_out_of_sight
-from benchfleet.deploy.fleet import Fleet
 from benchfleet_proto.errors import InputError
 
 

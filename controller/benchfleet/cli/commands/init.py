@@ -8,12 +8,12 @@ from pathlib import Path
 
 from benchfleet.broker import binary as nats_binary
 from benchfleet.broker.binary import OLDEST_VERSION, REPLICATION_VERSION, NatsServer, dotted
+from benchfleet.broker.fleet import Fleet
+from benchfleet.broker.fleet_folder import FleetFolder
+from benchfleet.broker.network import parse_address
 from benchfleet.broker.roles import STAFF_ROLES
 from benchfleet.broker.store import room_for_store
-from benchfleet.deploy.fleet import Fleet
 from benchfleet.deploy.fleet_changes import change_servers
-from benchfleet.deploy.fleet_folder import FleetFolder
-from benchfleet.deploy.network import parse_address
 from benchfleet.local.cluster import default_home
 from benchfleet.plumbing.disk import nearest_existing
 from benchfleet.text.terminal import print_json, printable, say

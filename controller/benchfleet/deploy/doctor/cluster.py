@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import benchfleet
+from benchfleet.broker.fleet_folder import FleetFolder
 from benchfleet.client.cluster_address import ClusterAddress
 from benchfleet.deploy.doctor.broker import check_credentials_file, check_sync, greet
 from benchfleet.deploy.doctor.finding import Finding, error_finding
 from benchfleet.deploy.doctor.folder import check_folder
 from benchfleet.deploy.doctor.nodes import check_fleet
-from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection, server_urls
 from benchfleet_proto.credentials import Credentials

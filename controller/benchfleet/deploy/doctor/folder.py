@@ -4,9 +4,9 @@ import os
 import shlex
 from collections.abc import Iterator
 
+from benchfleet.broker.fleet_folder import FleetFolder
 from benchfleet.broker.store import holds_streams, is_out_of_sight
 from benchfleet.deploy.doctor.finding import Finding, error_finding
-from benchfleet.deploy.fleet_folder import FleetFolder
 from benchfleet.deploy.moving import find_store
 from benchfleet_proto.errors import InputError
 

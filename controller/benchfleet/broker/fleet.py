@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from benchfleet.broker.binary import Version
+from benchfleet.broker.certificates import KeyPair, new_authority, new_server_certificate
+from benchfleet.broker.network import ROUTE_PORT_OFFSET, Address
 from benchfleet.broker.roles import User, new_user, staff
-from benchfleet.deploy.certificates import KeyPair, new_authority, new_server_certificate
-from benchfleet.deploy.network import ROUTE_PORT_OFFSET, Address
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.text import did_you_mean

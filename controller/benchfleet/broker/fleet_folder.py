@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from benchfleet.broker.config_text import as_json, authorization_settings, credentials_text, jetstream_settings
+from benchfleet.broker.fleet import Fleet
 from benchfleet.broker.store import holds_streams, make_private
-from benchfleet.deploy.fleet import Fleet
 from benchfleet.plumbing.private_files import locked, private_folder, write_private
 from benchfleet_proto.errors import InputError
 
