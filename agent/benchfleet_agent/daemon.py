@@ -55,7 +55,7 @@ log = structlog.get_logger()
 
 
 class RefusedError(InputError):
-    """Another agent has this name."""
+    """Another agent has this name, or the node was removed."""
 
 
 class _Envelope(msgspec.Struct, kw_only=True):
@@ -101,6 +101,7 @@ class Daemon:
         self._address = config.address or ""
         self._inventory, self._digest = Inventory(), ""
         self._welcome: Welcome | None = None
+        self._has_joined = False
         self._timer: asyncio.TimerHandle | None = None
         self._fatal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._dropped = 0
@@ -209,6 +210,7 @@ class Daemon:
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Welcome):
+            self._has_joined = True
             self._late_orders.heartbeat_seconds = max(order.heartbeat_seconds, SHORTEST_BEAT_SECONDS)
             if order.inventory_digest == self._digest and order != self._welcome and not self._outbox.beat_due:
                 self._welcome = order
@@ -282,6 +284,7 @@ class Daemon:
             disk_free=disk_free,
             load=self._attempts.observer.recorder.load(),
             attempts=[attempt.held() for attempt in self._attempts.held.values()],
+            has_joined=self._has_joined,
         )
 
     def _schedule_beat(self) -> None:

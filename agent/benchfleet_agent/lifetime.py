@@ -55,7 +55,7 @@ async def serve(config: Config, state: StateFolder) -> None:
     else:
         return
     if isinstance(cause, RefusedError):
-        await stop_jobs(state, "the node was refused, as another agent has its name")
+        await stop_jobs(state, str(cause))
     raise cause
 
 

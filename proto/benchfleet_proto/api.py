@@ -326,6 +326,10 @@ class NodeView(Struct, frozen=True, kw_only=True):
     nvlink_domain: str | None = None
     """The NVLink domain that it shares with other nodes, as `<cluster UUID>.<clique id>`."""
     disk_free: int | None = None
+    allocation: str | None = None
+    """The id of the Slurm job in which its agent runs."""
+    seconds_left: float | None = None
+    """How long its agent can stay, if that is limited."""
     agent_version: str = ""
     protocol: int = PROTOCOL
     """The agent's protocol number. If it is not the controller's, the node is unhealthy and gets no new jobs."""
@@ -343,6 +347,23 @@ class SetDrained(Request, frozen=True, kw_only=True):
     gpu: int | None = None
     drained: bool
     reason: Annotated[str, Meta(max_length=500)] = ""
+
+
+class ForgetNode(Request, frozen=True, kw_only=True):
+    """Take a node out of the fleet, and tell its agent to exit. Answered with `Forgotten`."""
+
+    node: str
+    owner: Key
+
+
+class Forgotten(Struct, frozen=True, kw_only=True):
+    node: str
+    was_heard: bool = False
+    """True if its agent was connected, and so has been told to exit."""
+    moved: list[int] = []
+    """The jobs that were running there, and run again elsewhere at no cost."""
+    cancelled: list[IdRange] = []
+    """The waiting jobs that could run nowhere else."""
 
 
 class GetStatus(Request, frozen=True, kw_only=True):
@@ -458,6 +479,7 @@ QuickRequest = (
     | Cancel
     | ListNodes
     | SetDrained
+    | ForgetNode
     | GetStatus
     | GetOverview
     | ListSweeps

@@ -136,7 +136,7 @@ class Probe(Struct, frozen=True, tag=True):
 
 
 class Refuse(Struct, frozen=True, tag=True):
-    """Another agent has this name."""
+    """End all jobs and exit: another agent has this name, or the node has left or was removed."""
 
     reason: str
 
@@ -189,6 +189,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
     engine_problem: Annotated[str, Meta(max_length=1000)] | None = None
     """Why there is no `engine`."""
     start_drained: bool = False
+    is_temporary: bool = False
+    """The agent leaves by itself in the end. If it falls silent, the node is gone and not lost."""
+    allocation: Annotated[str, Meta(max_length=64)] | None = None
+    """The id of the Slurm job in which the agent runs."""
     agent_version: str = ""
     protocol: int = UNSTATED
 
@@ -204,6 +208,8 @@ class Condition(Struct, frozen=True, kw_only=True):
     """Why the host can run nothing: a failed health command, or a full disk."""
     workspaces: frozenset[Key] = frozenset()
     """The workspaces that are ready."""
+    leaving: Annotated[str, Meta(max_length=500)] | None = None
+    """Why the agent wants to leave. It does so on `Refuse`, which it gets once it has no work."""
 
 
 class Held(Struct, frozen=True, kw_only=True):
@@ -254,6 +260,12 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     disk_free: int | None = None
     attempts: list[Held] = []
     load: list[GpuLoad] = []
+    seconds_left: Annotated[float, Meta(ge=0, le=2**53)] | None = None
+    """How long the agent can stay, if that is limited. It is a span, so that no two clocks are compared."""
+    has_joined: bool = False
+    """This agent process has been welcomed before."""
+    is_last: bool = False
+    """The agent leaves now, whatever work it has. `condition.leaving` says why."""
 
 
 OOM_KILL_NEARBY = "host.oom_kill_nearby"

@@ -136,7 +136,7 @@ class Bench:
         for _ in range(round(seconds * 2)):
             self.now += 0.5
             self.core.advance(self.now, self.now)
-            for name in self.beats.keys() - self.silent:
+            for name in (self.beats.keys() & self.state.fleet.nodes.keys()) - self.silent:
                 self.state.fleet.nodes[name].heard = self.now
             self.core.liveness.hear_echo(self.now)
             self.flush()

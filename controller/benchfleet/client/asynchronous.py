@@ -347,6 +347,10 @@ class AsyncClient:
         """Lift a drain or a quarantine."""
         return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=False), api.NodeView)
 
+    async def forget(self, node: str) -> api.Forgotten:
+        """Take a node out of the fleet now, and tell its agent to exit. Its running jobs move at no cost."""
+        return await self._channel.call(api.ForgetNode(node=node, owner=self.owner), api.Forgotten)
+
     async def status(self) -> api.Status:
         return await self._channel.call(api.GetStatus(), api.Status)
 

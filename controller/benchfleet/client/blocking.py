@@ -96,6 +96,7 @@ class Client:
     nodes = _blocking(AsyncClient.nodes)
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
+    forget = _blocking(AsyncClient.forget)
     status = _blocking(AsyncClient.status)
     events = _iterating(AsyncClient.events)
 

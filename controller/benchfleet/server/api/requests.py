@@ -96,6 +96,9 @@ class Requests:
                 return node_view(self._core.drain(request.node, request.gpu, request.reason or "drained"))
             case api.SetDrained():
                 return node_view(self._core.resume(request.node, request.gpu))
+            case api.ForgetNode():
+                forgotten = self._core.forget(request.node, request.owner)
+                return replace(forgotten, cancelled=coarse(forgotten.cancelled))
             case api.GetStatus():
                 return self._status()
             case api.GetOverview():
@@ -175,7 +178,7 @@ class Requests:
         for name in sorted(name for name in nodes if name > after):
             if size > PAGE_BYTES:
                 return api.NodePage(views, more=True)
-            views.append(node_view(nodes[name]))
+            views.append(node_view(nodes[name], self._state.now))
             size += len(msgspec.json.encode(views[-1]))
         return api.NodePage(views, more=False)
 

@@ -109,6 +109,9 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         decision = Reason("cancelled", f"cancelled by {attempt.cancelled_by}")
     elif diagnosis:
         state, decision = "failed", _decide_retry(context, attempt, diagnosis)
+        gone = [context.state.fleet.gone.get(name) for name in job.need.pinned_nodes if name not in nodes]
+        if gone and isinstance(decision, retries.Retry):
+            state, decision = "cancelled", retries.stranded(gone[0].reason if gone[0] else "its node is gone")
     else:
         blame.note_success(context, attempt)
         if attempt.cancelled_by is None:
@@ -194,6 +197,10 @@ def _await_health_checks(context: Context, attempt: Attempt) -> bool:
 
 def _decide_retry(context: Context, attempt: Attempt, diagnosis: Diagnosis) -> retries.Decision:
     job, fleet = attempt.job, context.state.fleet
+    if diagnosis.category == "node_lost" and diagnosis.action != "fail":
+        node = fleet.nodes[attempt.record.nodes[diagnosis.rank or 0].node]
+        if node.is_leaving and (move := retries.decide_cut_off(job, node.name)):
+            return move
     node_suspect = blame.note_failure(context, attempt, diagnosis)
     if diagnosis.category == "host_setup" and diagnosis.action == "retry_elsewhere":
         return retries.decide_on_setup(fleet, job, attempt.record.nodes[diagnosis.rank or 0].node, context.chance)

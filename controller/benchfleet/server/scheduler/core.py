@@ -6,13 +6,22 @@ from random import Random
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import attempts, blame, facts, held_retries, reconciler, setups, submissions
+from benchfleet.server.scheduler import (
+    attempts,
+    blame,
+    departures,
+    facts,
+    held_retries,
+    reconciler,
+    setups,
+    submissions,
+)
 from benchfleet.server.scheduler.context import Context, Effects, StateInDoubt
 from benchfleet.server.scheduler.fleet import Node
 from benchfleet.server.scheduler.liveness import Liveness
 from benchfleet.server.scheduler.planner import Planner
 from benchfleet.server.scheduler.state import State
-from benchfleet_proto.api import IdRange
+from benchfleet_proto.api import Forgotten, IdRange
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Assign, Exit, Forget, Heartbeat, Kill, Resend, ResultWords
 from benchfleet_proto.record import Reason, timestamp
@@ -47,7 +56,8 @@ class Core:
             for attempt in self.state.attempts.values():
                 started = datetime.fromisoformat(attempt.record.started_at).timestamp() + step
                 attempt.record = replace(attempt.record, started_at=timestamp(started))
-        self.state.now, self.state.unix_time = now, unix_time
+        self.state.now = self.state.fleet.now = now
+        self.state.unix_time = unix_time
 
     def flush(self) -> Effects:
         """Start what can start, and hand over everything decided since the last call."""
@@ -151,6 +161,11 @@ class Core:
         blame.forgive(self.state.fleet, node)
         self.context.announce("node.resumed", node=name, gpus=None if gpu is None else (gpu,))
         return node
+
+    def forget(self, name: str, by: str) -> Forgotten:
+        if name in self.state.fleet.gone:
+            return Forgotten(node=name)
+        return departures.remove(self.context, self._judge, self.node(name), by)
 
     def node(self, name: str, gpu: int | None = None) -> Node:
         nodes = self.state.fleet.nodes

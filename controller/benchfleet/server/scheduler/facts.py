@@ -33,6 +33,18 @@ class NodeLost(_Fact, frozen=True):
     node: str
 
 
+class NodeGone(_Fact, frozen=True):
+    """A node has left or was removed. A snapshot has the latest of these too."""
+
+    node: str
+    reason: str
+    incarnation: str | None = None
+    session: str | None = None
+    """These two tell the agent that may not come back. Both are None if it may."""
+    gpus_are_missed: bool = False
+    """True if the fleet counts as having GPUs until the queue is empty, so that no job falls back to a CPU."""
+
+
 class HoldChanged(_Fact, frozen=True):
     node: str
     gpu: int | None
@@ -309,6 +321,7 @@ class Unpublished(_Fact, frozen=True):
 Fact = (
     NodeJoined
     | NodeLost
+    | NodeGone
     | HoldChanged
     | Submitted
     | RepeatAdded

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from benchfleet.server.placement import Chooser, chooser_for
-from benchfleet.server.scheduler.facts import HoldKind
+from benchfleet.server.scheduler.facts import HoldKind, NodeGone
 from benchfleet.server.scheduler.jobs import Attempt, Job
 from benchfleet.server.scheduler.queue import Line
 from benchfleet_proto.messages import Condition, GpuLoad, Inventory
@@ -16,6 +16,7 @@ from benchfleet_proto.protocol import mismatch
 from benchfleet_proto.topology import Gpu
 
 MAX_CACHED_PATTERNS = 1000
+MAX_GONE_REMEMBERED = 4096
 SUSPECT_AFTER_JOBS = 3
 """How many different jobs must point to a node or a GPU before it is suspected."""
 
@@ -64,6 +65,8 @@ class Node:
     """True once it has missed beats. It gets no new work, which would probably only wait for its loss."""
     condition: Condition = field(default_factory=Condition)
     disk_free: int | None = None
+    ends_by: float = math.inf
+    """When its agent must leave, by the controller's clock."""
     load: list[GpuLoad] = field(default_factory=list)
     contenders: dict[str, float] = field(default_factory=dict)
     """Other agents that claim this name, and since when."""
@@ -110,8 +113,12 @@ class Node:
         return mismatch("its agent", self.inventory.protocol) or self.condition.problem
 
     @property
+    def is_leaving(self) -> bool:
+        return self.condition.leaving is not None
+
+    @property
     def in_service(self) -> bool:
-        return self.session is not None and not (self.lost or self.quarantined or self.problem)
+        return self.session is not None and not (self.lost or self.quarantined or self.problem or self.is_leaving)
 
     def waits_for_setup(self, job: Job) -> bool:
         """Whether the job must let the set-up finish. A sweep's own always goes first, so that its cells take turns."""
@@ -127,9 +134,20 @@ class Node:
         return self.sound.difference(self.condition.foreign) if on_drained else self.usable
 
 
+class Nodes(dict[str, Node]):
+    """The fleet's nodes by name. Attempts outlive their nodes, so looking one up that is gone gives a stand-in."""
+
+    def __missing__(self, name: str) -> Node:
+        return Node(name, "", Inventory(), "", lost=True, condition=Condition(leaving="it is gone"))
+
+
 class Fleet:
     def __init__(self) -> None:
-        self.nodes: dict[str, Node] = {}
+        self.now = 0.0
+        self.nodes = Nodes()
+        self.gone: dict[str, NodeGone] = {}
+        """The latest nodes to have left or been removed."""
+        self.gpus_are_missed = False
         self.changed: dict[str, Node] = {}
         """Nodes that may now start a job that they could not."""
         self.reassessed = False
@@ -142,7 +160,10 @@ class Fleet:
 
     @property
     def has_gpus(self) -> bool:
-        return bool(self._with_gpus)
+        return bool(self._with_gpus) or self.gpus_are_missed
+
+    def counts_gpus_of(self, node: Node) -> bool:
+        return node.name in self._with_gpus
 
     def join(self, name: str, incarnation: str, inventory: Inventory, digest: str) -> Node:
         if node := self.nodes.get(name):
@@ -151,8 +172,22 @@ class Fleet:
         else:
             node = self.nodes[name] = Node(name, incarnation, inventory, digest)
             self._named.clear()
+            self.gone.pop(name, None)
         self.reassess(node)
         return node
+
+    def forget(self, fact: NodeGone) -> None:
+        if node := self.nodes.get(fact.node):
+            node.lost = node.overdue = True
+            self.reassess(node)
+            self._sort(node)
+            del self.nodes[node.name], self.changed[node.name]
+            self._with_gpus.discard(node.name)
+            self._named.clear()
+        self.gpus_are_missed |= fact.gpus_are_missed
+        self.gone[fact.node] = fact
+        if len(self.gone) > MAX_GONE_REMEMBERED:
+            del self.gone[next(iter(self.gone))]
 
     def named(self, patterns: tuple[str, ...]) -> dict[str, Node]:
         if patterns not in self._named:
@@ -179,8 +214,9 @@ class Fleet:
         self.reopen(node)
 
     def reopen(self, node: Node) -> None:
-        self.changed[node.name] = node
-        self.reindex(node)
+        if self.nodes.get(node.name) is node:  # A timer may fire for a node that is gone.
+            self.changed[node.name] = node
+            self.reindex(node)
 
     def reindex(self, node: Node) -> None:
         taken: list[int] = []

@@ -1,9 +1,11 @@
 """Which agent speaks for a node, and when silence means that the node is lost."""
 
-from benchfleet.server.scheduler import attempts, facts, matching, reconciler, setups
+import math
+
+from benchfleet.server.scheduler import attempts, departures, facts, matching, reconciler
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.fleet import Node
-from benchfleet_proto.messages import Exit, Heartbeat, Probe, Refuse, Welcome
+from benchfleet_proto.messages import Heartbeat, Probe, Refuse, Welcome
 from benchfleet_proto.record import Reason
 from benchfleet_proto.units import format_duration
 
@@ -38,12 +40,16 @@ class Liveness:
         if max(sent - self._last_echo, state.now - sent) > self._timeout / 3:
             self._listening_since = state.now
         self._last_echo = max(sent, self._last_echo)
-        for node in state.fleet.nodes.values():
+        for node in list(state.fleet.nodes.values()):
             silence = sent - max(node.heard, self._listening_since)
             if node.lost or silence <= OVERDUE_AFTER_BEATS * self.heartbeat_seconds:
                 continue
             if silence > self._timeout:
-                self._lose(node, f"{node.name} was silent for {format_duration(self._timeout)}")
+                detail = f"{node.name} was silent for {format_duration(self._timeout)}"
+                if node.inventory.is_temporary:
+                    departures.forget(self._context, self._judge, node, detail, may_return=True)
+                else:
+                    self._lose(node, detail)
             elif not node.overdue:
                 node.overdue = True
                 state.fleet.reindex(node)
@@ -51,6 +57,8 @@ class Liveness:
     def hear_beat(self, name: str, beat: Heartbeat) -> None:
         context, fleet = self._context, self._context.state.fleet
         node = fleet.nodes.get(name)
+        if node is None and departures.turn_away(context, name, beat):
+            return
         if node and node.incarnation != beat.incarnation and not node.lost and not self._wins_name(node, beat):
             return
         if node is None or node.lost or (node.incarnation, node.digest) != (beat.incarnation, beat.inventory_digest):
@@ -67,12 +75,17 @@ class Liveness:
             return
         more_disk = (beat.disk_free or 0) > (node.disk_free or 0) and context.state.queue.lines_wanting_disk
         node.session, node.sequence, node.disk_free = beat.session, beat.sequence, beat.disk_free
-        too_little_disk = node.reservation and not matching.has_disk(node.reservation.line.need, node)
-        if new_session or node.overdue or more_disk or too_little_disk or node.condition != beat.condition:
+        ends_by = math.inf if beat.seconds_left is None else context.state.now + beat.seconds_left
+        more_time, node.ends_by = ends_by > node.ends_by + self.heartbeat_seconds, ends_by
+        reserved = node.reservation.line.need if node.reservation else None
+        too_little = reserved and not (matching.has_disk(reserved, node) and matching.has_time(fleet, reserved, node))
+        if new_session or node.overdue or more_disk or more_time or too_little or node.condition != beat.condition:
             self._announce_problem(node, beat.condition.problem)
             node.condition, node.overdue = beat.condition, False
             fleet.reassess(node)
         reconciler.reconcile(context, self._cluster, node, beat, new_session)
+        if node.is_leaving:
+            departures.let_go_if_done(context, self._judge, node, beat)
 
     def _join(self, name: str, known: Node | None, beat: Heartbeat) -> Node:
         assert beat.inventory
@@ -89,14 +102,7 @@ class Liveness:
         context = self._context
         context.decide(facts.NodeLost(node.name))
         context.announce("node.lost", node=node.name, reason=Reason("node_lost", detail))
-        node.session = None
-        node.contenders.clear()
-        node.unclaimed.clear()
-        for token in sorted(node.strays):
-            reconciler.release_stray(context, node, token)
-        attempts.lose_ranks_on(context, self._judge, node, detail)
-        if node.setup:
-            setups.ended(context, self._judge, node.setup, Exit(token=node.setup.token, stop="lost", detail=detail))
+        departures.give_up_work(context, self._judge, node, detail)
 
     def _wins_name(self, node: Node, beat: Heartbeat) -> bool:
         """Whether a new incarnation may take the node's name. It may if the agent that has it no longer answers."""

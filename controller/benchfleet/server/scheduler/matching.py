@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from benchfleet.server.placement import GpuNeed, describe
 from benchfleet.server.scheduler.fleet import Fleet, Node
 from benchfleet.server.scheduler.needs import NO_GPUS, Need
-from benchfleet_proto.units import format_size
+from benchfleet_proto.units import format_duration, format_size
 
+START_SECONDS = 1.0
+"""What is allowed for a beat to come and a job to start, on a node whose time is limited."""
 LARGER_FACTOR = 1.05
 """How much more memory makes a GPU count as larger. Cards of one nominal size differ by a little."""
 
@@ -37,7 +39,7 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
             for node in bucket.values():
                 if not (wanted and _admits_kind(fleet, need, node)):
                     break
-                if node.name not in tried and _admits_this(need, node):
+                if node.name not in tried and _admits_this(fleet, need, node):
                     wanted -= 1
                     yield node
     yield from admitting(fleet, need, (node for node in singly if spare is None or node.spare >= spare))
@@ -45,7 +47,7 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
 
 def admitting(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> Iterator[Node]:
     allowed = scope(fleet, need)
-    return (n for n in nodes if n.name in allowed and _admits_this(need, n) and _admits_kind(fleet, need, n))
+    return (n for n in nodes if n.name in allowed and _admits_this(fleet, need, n) and _admits_kind(fleet, need, n))
 
 
 def eligible_gpus(need: Need, node: Node) -> frozenset[int]:
@@ -138,6 +140,11 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
         node = max(nodes, key=lambda node: node.disk_free or 0)
         most = format_size(node.disk_free or 0)
         return f"wants {format_size(need.disk)} of disk; the most free is {most}, on {node.name}"
+    if len(roomy) >= need.nodes > sum(has_time(fleet, need, node) for node in roomy):
+        node = sorted(roomy, key=lambda node: node.ends_by)[-need.nodes]
+        wanted = f"wants {format_duration(need.time_wanted)} for its timeout"
+        others = "no node that fits stays" if need.nodes == 1 else "too few nodes that fit stay"
+        return f"{wanted}, and {others} that long; {node.name} {time_left(fleet, node)}"
     if len(roomy) < need.nodes:
         engine = " and podman or Docker" if need.engine else ""
         return f"wants {need.nodes} nodes with {describe(gpus)}{engine} each; the fleet has {len(roomy)}"
@@ -162,6 +169,14 @@ def has_disk(need: Need, node: Node) -> bool:
     return node.disk_free is None or node.disk_free >= need.disk
 
 
+def has_time(fleet: Fleet, need: Need, node: Node) -> bool:
+    return not need.time_wanted or fleet.now + START_SECONDS + need.time_wanted <= node.ends_by
+
+
+def time_left(fleet: Fleet, node: Node) -> str:
+    return f"leaves in {format_duration(max(round(node.ends_by - fleet.now), 0))}"
+
+
 def _admits_kind(fleet: Fleet, need: Need, node: Node) -> bool:
     """The checks whose answer is the same for every node of a bucket."""
     return (
@@ -172,6 +187,6 @@ def _admits_kind(fleet: Fleet, need: Need, node: Node) -> bool:
     )
 
 
-def _admits_this(need: Need, node: Node) -> bool:
+def _admits_this(fleet: Fleet, need: Need, node: Node) -> bool:
     is_ready = need.workspaces <= node.condition.workspaces
-    return is_ready and node.name not in need.shunned and has_disk(need, node)
+    return is_ready and node.name not in need.shunned and has_disk(need, node) and has_time(fleet, need, node)

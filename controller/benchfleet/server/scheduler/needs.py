@@ -40,6 +40,8 @@ class Need(Struct, frozen=True, kw_only=True, cache_hash=True):
     workspaces: frozenset[str] = frozenset()
     """The keys of the workspaces that the node must have ready. The planner sets them for a line's first job."""
     timeout: float | None = None
+    time_wanted: float = 0.0
+    """How long the node must stay for the job's timeouts to run out."""
     tried: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Where earlier attempts failed. Others are preferred, if they are free."""
     shunned: frozenset[str] = frozenset()
@@ -50,6 +52,10 @@ class Need(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     def allowed_of(self, node: str, gpus: frozenset[int]) -> frozenset[int]:
         return gpus if self.allowed is None else frozenset(gpu for gpu in gpus if (node, gpu) in self.allowed)
+
+    @property
+    def pinned_nodes(self) -> tuple[str, ...]:
+        return (self.pin.node,) if self.pin else ()
 
     @property
     def is_small(self) -> bool:
@@ -88,6 +94,7 @@ def need_of(spec: JobSpec, params: Params, pin: Pin | None, allowed: AllowedGpus
         pin=pin,
         allowed=None if allowed is None else frozenset((node, gpu) for node in allowed for gpu in allowed[node]),
         timeout=longest_run(spec),
+        time_wanted=_time_wanted(spec),
     )
 
 
@@ -117,6 +124,13 @@ def longest_run(spec: JobSpec) -> float | None:
     others = [step.timeout for step in spec.steps if not step.always]
     main = spec.timeout or (None if None in others else sum(filter(None, others)))
     return None if main is None or None in clean_ups else main + sum(filter(None, clean_ups)) + spec.cooldown
+
+
+def _time_wanted(spec: JobSpec) -> float:
+    """The sum of the timeouts that the job states. Unlike in `longest_run`, a step without one counts for nothing."""
+    in_turn = sum(step.timeout or 0 for step in spec.steps if not (step.always or step.background))
+    beside = max((step.timeout or 0 for step in spec.steps if step.background), default=0)
+    return (spec.timeout or max(in_turn, beside)) + sum(step.timeout or 0 for step in spec.steps if step.always)
 
 
 def _count(value: int | str | None, params: Params) -> int | None:

@@ -16,6 +16,8 @@ from benchfleet_proto.units import format_duration
 MAX_FREE_MOVES = 3
 MAX_SETUP_MOVES = 30
 """How often a job moves for a missing folder. A mistyped `path` must not send it round a thousand nodes."""
+MAX_CUT_OFFS = 50
+"""How often a job moves off nodes that leave, before that counts as a loss. It may be longer than any allocation."""
 FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 60.0
 
@@ -37,7 +39,7 @@ def decide(
 ) -> Decision:
     category, action = diagnosis.category, diagnosis.action
     counted = [attempt for attempt in earlier if not attempt.free]
-    moves = len(earlier) - len(counted)
+    moves = len(earlier) - len(counted) - _cut_offs(earlier)
     if action == "retry_elsewhere" and moves < MAX_FREE_MOVES:
         text = f"{category} is the host's fault, so it costs no attempt (free move {moves + 1} of {MAX_FREE_MOVES})"
         return Retry(Reason("free_move", text), backoff_after(0, chance), free=True)
@@ -53,6 +55,21 @@ def decide(
     backoff = backoff_after(len(counted), chance)
     kind = "may be chance" if action == "retry_once" else "is transient"
     return Retry(Reason("retried", f"{category} {kind}, so it is retried after {format_duration(backoff)}"), backoff)
+
+
+def decide_cut_off(job: Job, node: str) -> Retry | None:
+    """Move a job whose node has left under it. That is nobody's fault, so it uses up no free move either."""
+    if _cut_offs(job.earlier) >= MAX_CUT_OFFS:
+        return None
+    return Retry(Reason("node_left", f"{node} has left, so the job moves, and that costs no attempt"), 0.0, free=True)
+
+
+def stranded(why_gone: str) -> Reason:
+    return Reason("node_gone", f"it can run on no other node, and {why_gone}")
+
+
+def _cut_offs(earlier: Sequence[AttemptRecord]) -> int:
+    return sum(attempt.decision is not None and attempt.decision.code == "node_left" for attempt in earlier)
 
 
 def decide_on_setup(fleet: Fleet, job: Job, node: str, chance: Random) -> Decision:

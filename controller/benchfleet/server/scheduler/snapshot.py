@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from benchfleet.server.scheduler import facts
 from benchfleet.server.scheduler.state import State
 from benchfleet.text import ranges
@@ -26,6 +28,7 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
         skipped_ids=state.skipped_ids,
         claimed=list(state.claimed),
     )
+    yield from (replace(gone, gpus_are_missed=state.fleet.gpus_are_missed) for gone in state.fleet.gone.values())
     for node in state.fleet.nodes.values():
         yield facts.NodeJoined(node.name, node.incarnation, node.inventory, node.digest)
         if node.lost:

@@ -163,6 +163,8 @@ class State:
             case facts.NodeLost():
                 self.fleet.nodes[fact.node].lost = True
                 self.fleet.reassess(self.fleet.nodes[fact.node])
+            case facts.NodeGone():
+                self.fleet.forget(fact)
             case facts.HoldChanged():
                 self._change_hold(fact)
             case facts.IdsSkipped():
@@ -196,6 +198,8 @@ class State:
         self._release(job)
         self.queue.remove(job)
         del self.jobs[job.id]
+        if not self.jobs:
+            self.fleet.gpus_are_missed = False
         self.workspaces.unwant(job)
         if job.submission.followers and job.submission.followers.pop(job.id, None) is None:
             job.submission.follows = (

@@ -1,5 +1,7 @@
 """The state as users see it: why a job waits, and how a node stands."""
 
+import math
+
 from msgspec.structs import asdict, replace
 
 from benchfleet.server.placement import describe
@@ -16,6 +18,7 @@ from benchfleet_proto.api import GpuState, GpuView, NodeState, NodeView
 from benchfleet_proto.messages import GpuLoad
 from benchfleet_proto.record import JobRecord, Reason, SetupRecord
 from benchfleet_proto.topology import Gpu
+from benchfleet_proto.units import format_duration
 
 MAX_NODES_NAMED = 3
 PAUSED = "paused, since it fails one job after another at once"
@@ -93,6 +96,8 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
     text += ", with nothing else on the node" if need.exclusive else ""
     text += ", larger than those that ran out of memory" if need.larger_than else ""
     text += f", away from {', '.join(sorted(need.shunned))}" if need.shunned else ""
+    if need.time_wanted and (short := _too_short(fleet, need)):
+        text += f"; its timeout of {format_duration(need.time_wanted)} outlasts {first_few(short, MAX_NODES_NAMED)}"
     if line.reserved:
         return Reason("busy", f"{text}; it has reserved them on {', '.join(line.reserved)}")
     for node in matching.candidates(fleet, need):
@@ -101,6 +106,12 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
             holder = node.reservation.line.head.id
             return Reason("reserved", f"{text}; {node.name} is reserved for job {holder}, which it could delay")
     return Reason("busy", text)
+
+
+def _too_short(fleet: Fleet, need: Need) -> list[str]:
+    """The nodes that could start the job now, if they stayed for long enough."""
+    nodes = matching.candidates(fleet, replace(need, time_wanted=0.0), matching.gpus_needed(fleet, need).count)
+    return [node.name for node in nodes if not matching.has_time(fleet, need, node)]
 
 
 def _obstacles(fleet: Fleet, need: Need) -> str:
@@ -112,15 +123,20 @@ def _obstacles(fleet: Fleet, need: Need) -> str:
             out = sorted({gpu_state(node, index)[0] for index in node.gpus if index not in node.usable})
             if state != "ready" or reason:
                 obstacles.append(f"{node.name} is {state} ({reason})")
+            elif not matching.has_time(fleet, need, node):
+                obstacles.append(f"{node.name} {matching.time_left(fleet, node)}, before the job's timeout would end")
             elif out:
                 obstacles.append(f"{node.name} has {' and '.join(out)} GPUs")
     more = len(obstacles) - MAX_NODES_NAMED
     return "; ".join(obstacles[:MAX_NODES_NAMED]) + (f"; and {more} more" if more > 0 else "")
 
 
-def node_view(node: Node) -> NodeView:
+def node_view(node: Node, now: float | None = None) -> NodeView:
     state, reason = node_state(node)
     inventory = node.inventory
+    seconds_left = None if now is None or node.ends_by == math.inf else max(round(node.ends_by - now), 0)
+    if reason is None and seconds_left is not None:
+        reason = f"it leaves in {format_duration(seconds_left)}"
     return NodeView(
         name=node.name,
         state=state,
@@ -137,6 +153,8 @@ def node_view(node: Node) -> NodeView:
         network=inventory.network,
         nvlink_domain=inventory.nvlink_domain,
         disk_free=node.disk_free,
+        allocation=inventory.allocation,
+        seconds_left=seconds_left,
         agent_version=inventory.agent_version,
         protocol=inventory.protocol,
     )
@@ -149,6 +167,8 @@ def node_state(node: Node) -> tuple[NodeState, str | None]:
         return "unhealthy", f"quarantined: {node.holds['quarantined'][None]}"
     if problem := node.problem or node.inventory.driver_problem:
         return "unhealthy", problem
+    if node.is_leaving:
+        return "draining", f"it is leaving: {node.condition.leaving}"
     if node.drained:
         return "draining", node.holds["drained"][None]
     if node.session is None or node.overdue:
