@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, json
 
 from benchfleet_proto import FORMAT_VERSION
 from benchfleet_proto.acceptances import Acceptance
-from benchfleet_proto.errors import InputError
+from benchfleet_proto.errors import AccessError, InputError
 from benchfleet_proto.experiments import MAX_LAUNCHES_PER_TRIAL, Experiment, Kind, LaunchOrder
 from benchfleet_proto.protocol import PROTOCOL, check_reply
 from benchfleet_proto.record import JobRecord, JobState, Reason
@@ -46,14 +46,16 @@ class Reply(Struct, Generic[T], frozen=True, kw_only=True):
     protocol: int = PROTOCOL
     value: T | None = None
     error: str | None = None
+    denied: bool = False
+    """True if the error is that the caller's role does not allow the request."""
 
 
 def read_reply(body: bytes, answer: type[T]) -> T:
-    """The value in the controller's reply. Raises `InputError` if the request was refused."""
+    """The value in the controller's reply. Raises `InputError` or `AccessError` if the request was refused."""
     check_reply(body)
     reply: Reply[T] = _reply_decoder(answer).decode(body)  # type: ignore[arg-type]
     if reply.value is None:
-        raise InputError(reply.error or "the controller gave no answer")
+        raise (AccessError if reply.denied else InputError)(reply.error or "the controller gave no answer")
     return reply.value
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from benchfleet_proto.errors import ProtocolError
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it in each release that adds a job key, an order or a request, or changes the meaning of one."""
 UNSTATED = 0
 """Stands for the protocol of releases up to 0.2, which state none."""

@@ -25,6 +25,8 @@ ACCEPTED = "benchfleet.accepted"
 EVENTS = "benchfleet.events"
 API = "benchfleet.api"
 REQUESTS = f"{API}.requests"
+"""Requests of the shared admin's login. Each user has a subject of their own: see `logins.Caller`."""
+RELAY = "benchfleet.relay"
 BEATS = "benchfleet.beats"
 REPORTS = "benchfleet.reports"
 LOGS = "benchfleet.logs"
@@ -41,6 +43,7 @@ ECHO = f"{BEATS}.~controller"
 
 CONTROLLER_INBOX = "benchfleet.inbox.controller"
 OPERATOR_INBOX = "benchfleet.inbox.operator"
+USER_INBOX = "benchfleet.inbox.user"
 
 
 def node_inbox(node: str) -> str:

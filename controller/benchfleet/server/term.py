@@ -8,6 +8,7 @@ import structlog
 from benchfleet.bus import jetstream
 from benchfleet.diagnosis import RuleBook
 from benchfleet.plumbing.tasks import run_until_one_ends
+from benchfleet.server.api.access import Access
 from benchfleet.server.api.importing import Imports
 from benchfleet.server.api.intake import RequestIntake
 from benchfleet.server.api.overview import Overviews
@@ -63,7 +64,7 @@ class Term:
         revisions = Revisions(connection.nats, index, gate.fail, self._overviews.note_results)
         reparser = Reparser(inflow.nats, state, history, revisions, book)
         slow = SlowRequests(connection.nats, gate, index, history, quick, reparser)
-        self._requests = RequestIntake(gate, lease, quick, slow)
+        self._requests = RequestIntake(gate, lease, Access(state, history), quick, slow)
         self._logs = LogIntake(inflow.nats, gate, self._watches)
         self._nodes = NodeIntake(gate, journal, history, book, self._logs, slow.questions)
         self._gathering = Gathering(state.attempts, lambda: self._logs.is_caught_up)

@@ -7,11 +7,13 @@ from benchfleet.server.scheduler import facts
 from benchfleet.server.scheduler.core import Core
 from benchfleet.server.store.index import Index
 from benchfleet.text import ranges
-from benchfleet_proto import api
+from benchfleet_proto import api, subjects
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import JobSpec, Origin, Step
 
 _NO_COMMAND = [Step(name="main", command="false")]
+_NOWHERE = [subjects.IMPORTED_NODE]
+"""An imported record that named a real node could claim another job's log as its own."""
 
 
 def is_import(submitted: facts.Submitted) -> bool:
@@ -32,9 +34,9 @@ class Imports:
     def add(self, request: api.Import) -> list[api.IdRange]:
         """Store the records as finished jobs, and return all imports of the name. Known logs are passed over."""
         for record in request.records:
-            sound = len(record.attempts) == 1 and len(record.attempts[0].nodes) == 1
+            sound = len(record.attempts) == 1 and [one.node for one in record.attempts[0].nodes] == _NOWHERE
             if not (sound and record.imported_from and record.state in ("succeeded", "failed")):
-                raise InputError("an imported record needs its file, one attempt on one node, and an outcome")
+                raise InputError("an imported record needs its file, one attempt on no real node, and an outcome")
         try:
             msgpack.encode(request)
         except OverflowError:

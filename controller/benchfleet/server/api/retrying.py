@@ -16,6 +16,7 @@ from benchfleet.text import ranges
 from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.job_secrets import secrets_of_job
+from benchfleet_proto.logins import Caller
 from benchfleet_proto.masked_records import masked_params
 from benchfleet_proto.messages import LostRank
 from benchfleet_proto.substitution import substitute
@@ -28,17 +29,17 @@ PART_BYTES = 128 * KIB
 class Retrying:
     """The work on one retry request. Only one runs at a time, so that two never queue the same job."""
 
-    def __init__(self, state: State, history: History, request: api.Retry) -> None:
+    def __init__(self, state: State, history: History, request: api.Retry, caller: Caller) -> None:
         self.under_way: list[int] = []
         """Retries of the selected jobs that have not ended."""
         self.notes: list[str] = []
-        self._state, self._history, self._request = state, history, request
+        self._state, self._history, self._request, self._caller = state, history, request, caller
         self._lost_ranks: dict[int, list[LostRank]] = {}
 
     async def drafts(self) -> list[Submitted]:
         """The submissions that would run the chosen jobs again. The caller gives them ids, keys and times."""
         chosen = await self._choose()
-        sweeps: dict[int, tuple[Submitted, list[Retried]]] = {}
+        sweeps: dict[tuple[int, str], tuple[Submitted, list[Retried]]] = {}
         remaining = sorted(chosen, reverse=True)
         while remaining:
             if (source := self._history.submission_of(remaining[-1])) is None:
@@ -46,6 +47,7 @@ class Retrying:
             own = set()
             while remaining and remaining[-1] < source.id + max(source.count, 1):
                 own.add(remaining.pop())
+            self._caller.check_owns(f"job {min(own)}", owner := source.origin.owner)
             if is_import(source):
                 self.notes.append(
                     f"job {min(own)} was imported from a log, so its command is not known; "
@@ -53,9 +55,9 @@ class Retrying:
                 )
                 continue
             sweep = self._history.sweep_of(source)
-            sweep, retried = sweeps.get(sweep.id, (sweep, []))
+            sweep, retried = sweeps.get((sweep.id, owner), (replace(sweep, origin=source.origin), []))
             # Each trial of an experiment brings its own commits.
-            sweeps[sweep.id] = (
+            sweeps[sweep.id, owner] = (
                 replace(sweep, spec=replace(sweep.spec, commits=sweep.spec.commits | source.spec.commits)),
                 retried,
             )
@@ -130,7 +132,7 @@ class Retrying:
             key="",
             at="",
             spec=replace(sweep.spec, matrix=None, repeat=1, precision=None),
-            origin=replace(sweep.origin, owner=self._request.owner),
+            origin=sweep.origin,
             retried=retried,
             sweep=sweep.id,
             family=sweep.family or sweep.id,

@@ -22,6 +22,7 @@ from benchfleet.server.store.index import Index
 from benchfleet.text import ranges
 from benchfleet_proto import api
 from benchfleet_proto.connection import BUS_ERRORS
+from benchfleet_proto.logins import Caller
 
 WORKERS = 16
 MAX_WAITING = 256
@@ -39,36 +40,36 @@ class SlowRequests:
         self.questions = Questions(gate)
         self._history = history
         self._gate, self._state, self._index, self._requests = gate, gate.core.state, index, requests
-        self._queue: asyncio.Queue[tuple[bytes, Slow]] = asyncio.Queue()
-        self._inboxes: dict[bytes, list[str]] = {}
+        self._queue: asyncio.Queue[tuple[bytes, Slow, Caller]] = asyncio.Queue()
+        self._inboxes: dict[tuple[Caller, bytes], list[str]] = {}
         """Where to answer each request. A client asks again while it waits, and only its latest inbox listens."""
         self._turn = asyncio.Lock()
         """Held by a resume or a retry, since two at once would both run the missing cells."""
 
-    def take(self, body: bytes, request: Slow, inbox: str) -> None:
-        if body in self._inboxes:
-            self._inboxes[body] = [*self._inboxes[body][-MAX_WAITING:], inbox]
+    def take(self, body: bytes, request: Slow, caller: Caller, inbox: str) -> None:
+        if waiting := self._inboxes.get((caller, body)):
+            self._inboxes[caller, body] = [*waiting[-MAX_WAITING:], inbox]
         elif len(self._inboxes) < MAX_WAITING:
-            self._inboxes[body] = [inbox]
-            self._queue.put_nowait((body, request))
+            self._inboxes[caller, body] = [inbox]
+            self._queue.put_nowait((body, request, caller))
 
     async def run(self) -> None:
         await run_until_one_ends(*(self._work() for _ in range(WORKERS)))
 
     async def _work(self) -> None:
         while True:
-            body, request = await self._queue.get()
+            body, request, caller = await self._queue.get()
             try:
-                reply: api.Reply[object] = api.Reply(value=await self._answer(request))
+                reply: api.Reply[object] = api.Reply(value=await self._answer(request, caller))
             except (*BUS_ERRORS, JetStreamError):
-                del self._inboxes[body]  # Left without an answer, the client asks again.
+                del self._inboxes[caller, body]  # Left without an answer, the client asks again.
                 continue
             except Exception as error:
                 reply = self._gate.refusal(error)
-            for inbox in self._inboxes.pop(body):
+            for inbox in self._inboxes.pop((caller, body)):
                 self._gate.reply(inbox, reply)
 
-    async def _answer(self, request: Slow) -> object:
+    async def _answer(self, request: Slow, caller: Caller) -> object:
         if isinstance(request, api.ReserveFiles):
             return await self.files.reserve(request.sizes)
         if isinstance(request, api.Glob):
@@ -80,7 +81,7 @@ class SlowRequests:
         if isinstance(request, api.ListAcceptances):
             return await acceptances.page(self._nats, request)
         async with self._turn:
-            return await (self._retry(request) if isinstance(request, api.Retry) else self._resume(request))
+            return await (self._retry(request, caller) if isinstance(request, api.Retry) else self._resume(request))
 
     async def _resume(self, request: api.Submit) -> api.Receipt:
         if receipt := self._requests.repeated(request.key):
@@ -92,11 +93,11 @@ class SlowRequests:
         receipt = self._requests.accept(replace(submitted, id=self._state.next_id), request.dry_run)
         return replace(receipt, notes=search.notes() + receipt.notes)
 
-    async def _retry(self, request: api.Retry) -> api.Receipt:
+    async def _retry(self, request: api.Retry, caller: Caller) -> api.Receipt:
         keys = (f"{request.key}:{part}" for part in count())
         if parts := list(filter(None, takewhile(bool, map(self._requests.repeated, keys)))):
             return api.Receipt(submission=parts[0].submission, count=sum(part.count for part in parts), is_retry=True)
-        retrying = Retrying(self._state, self._history, request)
+        retrying = Retrying(self._state, self._history, request, caller)
         drafts = await retrying.drafts()
         self._gate.touch()
         first, total = self._state.next_id, sum(draft.count for draft in drafts)

@@ -139,6 +139,20 @@ class History:
         known = [*self._state.specs.items, self._index.submission_at_or_before(job)]
         return next((found for found in known if found and found.id <= job < found.id + max(found.count, 1)), None)
 
+    def jobs_of_others(self, wanted: Sequence[IdRange], owner: str) -> Iterator[tuple[int, str]]:
+        """Some of the jobs in these ranges that `owner` does not own, with their owners: one at least, if any is."""
+        known_until = 0
+        for first, last in wanted:
+            if first >= known_until and (start := self.submission_of(first)):
+                known_until = start.id + start.count
+                if start.origin.owner != owner:
+                    yield first, start.origin.owner
+            if last >= known_until and (other := self._index.submission_of_another(owner, first, last)):
+                yield other.id, other.origin.owner
+        for unpublished in self._state.specs.items:
+            if unpublished.origin.owner != owner and ranges.contains(wanted, unpublished.id):
+                yield unpublished.id, unpublished.origin.owner
+
     def latest_submission(self, name: str, owner: str | None) -> Submitted | None:
         for submitted in reversed(self._state.specs.items):
             if (

@@ -275,6 +275,9 @@ class Index:
     def latest_submission(self, name: str, owner: str | None) -> Submitted | None:
         return self._submission(f"name = ? AND owner = coalesce(?, owner) AND {_IS_NO_RETRY}", name, owner)
 
+    def submission_of_another(self, owner: str, first: int, last: int) -> Submitted | None:
+        return self._submission("id BETWEEN ? AND ? AND owner != ?", first, last, owner)
+
     def _submission(self, condition: str, *values: object) -> Submitted | None:
         rows = list(self._bodies(f"submissions WHERE {condition} ORDER BY id DESC LIMIT 1", *values))
         return _unpack_submission(rows[0][1]) if rows else None
