@@ -19,11 +19,11 @@ from benchfleet.server.retention.room import Room, share_out
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.settings import Settings
 from benchfleet.server.store.file_store import ensure_file_streams
-from benchfleet.server.store.streams import PROBE_STREAM, ensure_streams
+from benchfleet.server.store.streams import ensure_streams
 from benchfleet_proto import subjects
 from benchfleet_proto.chunks import encode_chunk
 from benchfleet_proto.record import Artifact, AttemptRecord, Diagnosis, JobRecord, NodeShare, StepRecord
-from benchfleet_proto.subjects import ARTIFACTS_STREAM, FILES_STREAM, LOGS_STREAM, RESULTS_STREAM
+from benchfleet_proto.subjects import ARTIFACTS_STREAM, FILES_STREAM, LOGS_STREAM, PROBE_STREAM, RESULTS_STREAM
 from benchfleet_proto.units import GIB, KIB, MIB
 from tests.support.broker import Broker, nats_server_path, old_nats_server_path
 from tests.support.waiting import DEADLINE_SECONDS

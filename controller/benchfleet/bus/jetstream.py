@@ -14,6 +14,7 @@ SUBJECTS_PER_PAGE = 100_000
 NO_PEERS = 10005
 NO_MESSAGE = 10037
 NO_ROOM = (10023, 10047)
+NAME_IN_USE = 10058
 NO_STREAM = 10059
 NOT_ENABLED = (10039, 10076)
 NOT_CLUSTERED = 10074
@@ -31,6 +32,7 @@ class StreamState(msgspec.Struct):
     bytes: int
     first_seq: int
     last_seq: int
+    messages: int
 
 
 class StreamInfo(msgspec.Struct):

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 import structlog
 
 from benchfleet.bus.jetstream import NO_ROOM, JetStreamError
+from benchfleet.bus.restore_mark import read_mark
 from benchfleet.diagnosis import RuleBook
 from benchfleet.plumbing.tasks import run_until_one_ends
+from benchfleet.server.restores import wait_for_restore
 from benchfleet.server.settings import Settings
 from benchfleet.server.store.index import Index
 from benchfleet.server.store.lease import Lease
@@ -49,6 +51,8 @@ class Controller:
         self._monitor = monitor
         self._connection: Connection | None = None
         self._previous: Recovered | None = None
+        self._restore_id: str | None = None
+        """The latest restore. What was in memory before it must not mend the store."""
         self._last_complaint = ""
 
     async def run(self) -> None:
@@ -82,6 +86,11 @@ class Controller:
     async def _take_turn(self, index: Index, lease: Lease) -> None:
         connection = await self._connect()
         nats = connection.nats
+        restore = await wait_for_restore(nats, lambda why: self._complain("standing_by", why))
+        if restore and not index.belongs_to(restore.id):
+            index.reset_for(restore.id)
+        if (restore_id := restore and restore.id) != self._restore_id:
+            self._previous, self._restore_id = None, restore_id
         await ensure_streams(nats, self._settings)
         lease.listen_afresh()
         while True:
@@ -99,6 +108,9 @@ class Controller:
         await run_until_one_ends(lease.keep(nats), self._lead(connection, index, lease))
 
     async def _lead(self, connection: Connection, index: Index, lease: Lease) -> None:
+        restore = await read_mark(connection.nats)
+        if (restore and restore.id) != self._restore_id:
+            raise ConnectionError("a restore has begun")
         self._previous = await recover(connection.nats, index, self._previous)
         self._last_complaint = ""
         monitor, state = self._monitor, self._previous.state

@@ -21,6 +21,7 @@ from benchfleet.server.gathering import Gathering
 from benchfleet.server.logs.intake import LogIntake, LogWatches
 from benchfleet.server.logs.kept_lines import words_to_keep
 from benchfleet.server.node_intake import NodeIntake
+from benchfleet.server.restores import first_id_after_restore
 from benchfleet.server.retention.purging import Retention
 from benchfleet.server.scheduler import facts
 from benchfleet.server.scheduler.context import Effects
@@ -78,7 +79,9 @@ class Term:
         await self._retention.size_streams()
         for connection in (self._connection, self._inflow):
             connection.on_reconnect = lambda: gate.fail(ConnectionError("the broker was away"))
+        first_id = await first_id_after_restore(nats, gate.core.state.next_id)
         gate.touch()
+        gate.core.go_on_from_backup(first_id)
         gate.core.skip_ids_through(self._index.highest_id())
         gate.core.liveness.listen_afresh()
         await self._nodes.listen(self._inflow)

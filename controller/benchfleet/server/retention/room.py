@@ -17,8 +17,9 @@ from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
 from benchfleet.bus.jetstream import JetStreamError, StreamInfo
+from benchfleet.bus.stream_settings import sized
 from benchfleet.server.settings import Settings
-from benchfleet.server.store.streams import is_self_sizing, sized, unreserved_room
+from benchfleet.server.store.streams import is_self_sizing, unreserved_room
 from benchfleet_proto import subjects
 from benchfleet_proto.units import GIB, MIB
 

@@ -102,6 +102,13 @@ class Core:
         if last >= self.state.next_id:
             self.context.decide(facts.IdsSkipped(last))
 
+    def go_on_from_backup(self, first_id: int) -> None:
+        """Once after a restore, skip to this id, and run again what was running: its end and log are not here."""
+        if self.state.next_id < first_id:
+            self.skip_ids_through(first_id - 1)
+            for node in list(self.state.fleet.nodes.values()):
+                departures.give_up_work(self.context, self._judge, node, "the cluster was restored from a backup")
+
     def hear_beat(self, node: str, beat: Heartbeat) -> None:
         self.liveness.hear_beat(node, beat)
 

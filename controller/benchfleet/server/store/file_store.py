@@ -11,8 +11,8 @@ from nats.aio.msg import Msg
 
 from benchfleet.bus import jetstream
 from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.stream_settings import NO_LIMIT, sized
 from benchfleet.server.scheduler.state import State
-from benchfleet.server.store.streams import NO_LIMIT, sized
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import InputError

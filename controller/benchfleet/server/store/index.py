@@ -115,6 +115,16 @@ class Index:
         with self._checkpointing, contextlib.suppress(sqlite3.Error):
             self._connections.close()
 
+    def belongs_to(self, restore: str) -> bool:
+        """Whether the index was filled after this restore."""
+        query = "SELECT seq FROM positions WHERE stream = ? AND created = ?"
+        return bool(self._column(query, subjects.RESTORE_STREAM, restore))
+
+    def reset_for(self, restore: str) -> None:
+        self.reset()
+        self._db.execute("REPLACE INTO positions VALUES (?, ?, 0)", [subjects.RESTORE_STREAM, restore])
+        self._db.commit()
+
     async def catch_up(self, nats: Client) -> None:
         old_results = OldResults(self.submission_at_or_before)
         await self._read_stream(nats, subjects.SPECS_STREAM, subjects.SPECS)

@@ -21,8 +21,6 @@ MIN_BYTES_BETWEEN_SNAPSHOTS = 8 * MIB
 SNAPSHOTS_WORTH = 6
 """How many times a snapshot's size is journalled before the next. Less holds up answers; more slows a takeover."""
 PART_SUBJECT = f"{subjects.JOURNAL}.part"
-SNAPSHOT_SUBJECT = f"{subjects.JOURNAL}.snapshot"
-"""Only a snapshot's last part has this subject: it is the commit marker."""
 
 
 class Part(msgspec.Struct, kw_only=True):
@@ -124,7 +122,7 @@ class Journal:
     async def _snapshots(self) -> list[tuple[int, int]]:
         """The sequences of each snapshot's first and last part. Trimming leaves only two or three snapshots."""
         found, seq = [], 0
-        query = {"next_by_subj": SNAPSHOT_SUBJECT}
+        query = {"next_by_subj": subjects.JOURNAL_SNAPSHOT}
         while marker := await jetstream.get_message(self._nats, subjects.JOURNAL_STREAM, seq=seq + 1, **query):
             seq = marker.seq
             if part := _read_part(marker.data):
@@ -136,7 +134,7 @@ class Journal:
         for index, start in enumerate(starts):
             data = entry[start : start + PART_BYTES]
             part = Part(cluster=self.cluster, epoch=self.epoch, index=index, total=len(starts), data=data)
-            subject = SNAPSHOT_SUBJECT if snapshot and index == len(starts) - 1 else PART_SUBJECT
+            subject = subjects.JOURNAL_SNAPSHOT if snapshot and index == len(starts) - 1 else PART_SUBJECT
             message = subject, _encode(part), f"Nats-Expected-Last-Sequence: {self.last_seq}"
             (self.last_seq,) = await self._appender.append_all([message])
             self.stored_epoch = part.epoch

@@ -6,7 +6,8 @@ import time
 from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
-from benchfleet.server.store.streams import LEASE_STREAM, LEASE_SUBJECT
+from benchfleet.server.store.streams import LEASE_SUBJECT
+from benchfleet_proto.subjects import LEASE_STREAM
 
 LEASE_SECONDS = 3.0
 RENEW_SECONDS = 0.75

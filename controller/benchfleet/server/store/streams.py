@@ -10,19 +10,18 @@ from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
 from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.stream_settings import NO_LIMIT, create_stream, sized
 from benchfleet.server.settings import Settings
 from benchfleet_proto import subjects
 from benchfleet_proto.errors import InputError, UnreachableError
 from benchfleet_proto.nats_client import is_clustered
+from benchfleet_proto.subjects import LEASE_STREAM, PROBE_STREAM
 from benchfleet_proto.units import GIB, MIB, format_size
 
-LEASE_STREAM = f"KV_{subjects.LEASE_BUCKET}"
 LEASE_SUBJECT = f"$KV.{subjects.LEASE_BUCKET}.controller"
 MIN_PAYLOAD_BYTES = MIB
-PROBE_STREAM = "BENCHFLEET_PROBE"
 PROBED_BYTES = (MIB, 2**48)
 CLUSTER_SETTLE_SECONDS = 1.5
-NO_LIMIT = -1
 
 _SIZES_OF_RELEASE_0_2 = {10 * GIB >> halvings for halvings in range(16)}
 """The fixed limits that release 0.2 gave the log and artifact streams, which it left without a description."""
@@ -77,19 +76,7 @@ async def _ensure(client: Client, name: str, config: dict[str, Any], chosen: dic
         if existing | chosen != existing:
             await jetstream.call(client, f"STREAM.UPDATE.{name}", existing | chosen)
         return
-    defaults = {"name": name, "storage": "file", "num_replicas": 3 if is_clustered(client) else 1}
-    try:
-        await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen)
-    except JetStreamError as error:
-        # A lone leaf node has a cluster name too.
-        if error.code != jetstream.NOT_CLUSTERED or "num_replicas" in chosen:
-            raise
-        await jetstream.call(client, f"STREAM.CREATE.{name}", defaults | config | chosen | {"num_replicas": 1})
-
-
-def sized(max_bytes: int) -> dict[str, Any]:
-    """Settings for a limit that the controller has set. The description tells it from one that an operator sets."""
-    return {"max_bytes": max_bytes, "description": f"benchfleet adjusts max_bytes while it is {max_bytes}"}
+    await create_stream(client, name, config | chosen, chosen.get("num_replicas"))
 
 
 def is_self_sizing(config: dict[str, Any]) -> bool:

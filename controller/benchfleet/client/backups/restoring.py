@@ -1,0 +1,142 @@
+"""Filling an empty cluster from a backup.
+
+A mark on the broker keeps controllers away until every stream is whole. A restore that finds it there starts over, so
+one that was killed at any moment is completed by running it again.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+from nats.aio.client import Client
+
+from benchfleet.bus import jetstream
+from benchfleet.bus.jetstream import JetStreamError
+from benchfleet.bus.restore_mark import RestoreMark, read_mark, remove_mark, write_mark
+from benchfleet.client.backups.file import Backup, Batch, Consumer, Head, Stream, frames
+from benchfleet.client.backups.filling import Filling
+from benchfleet.client.backups.saving import durable_consumers, stored_streams
+from benchfleet.client.channel import Channel
+from benchfleet_proto import api, subjects
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.spec import MAX_JOBS_PER_SUBMISSION
+from benchfleet_proto.units import format_size
+
+SKIPPED_IDS = 2 * MAX_JOBS_PER_SUBMISSION
+SKIPPED_IDS_A_SECOND = 1000
+"""Nobody knows how many ids were given out since the backup. With these, more are skipped than can well have been."""
+STATUS_SECONDS = 1.0
+STAND_DOWN_SECONDS = 10.0
+POLL_SECONDS = 0.1
+NOTICE_SECONDS = 10.0
+_USERS_DATA = (subjects.SPECS_STREAM, subjects.RESULTS_STREAM)
+
+
+async def restore(channel: Channel, head: Head, backup: Backup, notice: Callable[[str], None]) -> None:
+    """Restore a backup that has been checked."""
+    nats = await channel.nats()
+    earlier, names = await read_mark(nats), await stored_streams(nats)
+    if earlier is None or earlier.is_filled:
+        if earlier and (earlier.backup, earlier.last_spec) == (head.id, await _last_spec(nats)):
+            notice("the cluster has been restored from this backup already, and is left as it is")
+            return
+        await _refuse_unless_empty(channel, names)
+    consumers = await durable_consumers(nats) if subjects.RESULTS_STREAM in names else []
+    skipped = SKIPPED_IDS + int(SKIPPED_IDS_A_SECOND * max(time.time() - head.saved_at, 0))
+    mark = RestoreMark(id=os.urandom(8).hex(), backup=head.id, skipped_ids=skipped)
+    await write_mark(nats, mark)
+    await _clear(channel)
+    await _refuse_without_room(nats, mark, backup)
+    await _fill(nats, backup, consumers, notice)
+    if await read_mark(nats) != mark:
+        raise InputError("another restore began meanwhile; let it finish")
+    await write_mark(nats, replace(mark, last_spec=await _last_spec(nats)))
+
+
+async def _refuse_unless_empty(channel: Channel, names: list[str]) -> None:
+    nats = await channel.nats()
+    counts = [(await jetstream.stream_info(nats, name)).state.messages for name in _USERS_DATA if name in names]
+    if any(counts) or (names and (status := await _status(channel)) and any(status.jobs.values())):
+        is_local = channel.cluster and channel.cluster.local
+        fix = "set BENCHFLEET_HOME to a new folder" if is_local else "give nats-server a new store"
+        raise InputError(f"the cluster has jobs, and `restore` fills only an empty one; {fix}")
+
+
+async def _clear(channel: Channel) -> None:
+    """Delete the streams, and wait for the active controller to notice that its lease has gone with them."""
+    nats = await channel.nats()
+    had_controller = await _delete(nats, subjects.LEASE_STREAM)
+    deadline = time.monotonic() + STAND_DOWN_SECONDS
+    while had_controller and time.monotonic() < deadline and await _status(channel):
+        await asyncio.sleep(POLL_SECONDS)
+    for name in [subjects.PROBE_STREAM, *await stored_streams(nats)]:
+        await _delete(nats, name)
+
+
+async def _refuse_without_room(nats: Client, mark: RestoreMark, backup: Backup) -> None:
+    """NATS tells whether it has room only by refusing to reserve it."""
+    try:
+        await write_mark(nats, mark, reserving=backup.stored_bytes * 9 // 8)
+    except JetStreamError as error:
+        if not jetstream.lacks_room(error):
+            raise
+        await remove_mark(nats)
+        fix = "free its disk, or raise its max_file_store (`init --store-size`)"
+        raise InputError(f"the broker has no room for {format_size(backup.stored_bytes * 9 // 8)}; {fix}") from error
+    await write_mark(nats, mark)
+
+
+async def _fill(nats: Client, backup: Backup, present: list[Consumer], notice: Callable[[str], None]) -> None:
+    """Write the backup's streams. Consumers that were made on the empty cluster are kept, and get every result."""
+    replicas = (await jetstream.stream_info(nats, subjects.RESTORE_STREAM)).config["num_replicas"]
+    done, noticed = Backup(path=backup.path), time.monotonic()
+    filling: Filling | None = None
+    fillings = []
+    unread = frames(Path(backup.path))
+    while frame := await asyncio.to_thread(next, unread, None):
+        if isinstance(frame, Stream):
+            if frame.name == subjects.RESULTS_STREAM:
+                saved = {consumer.config["durable_name"] for consumer in frame.consumers}
+                frame.consumers += (
+                    Consumer(one.config, 0) for one in present if one.config["durable_name"] not in saved
+                )
+            fillings.append(filling := Filling(nats, frame, replicas))
+            await filling.begin()
+        elif isinstance(frame, Batch) and filling:
+            await filling.add(frame.messages)
+        done.count(frame)
+        if time.monotonic() > noticed + NOTICE_SECONDS:
+            noticed = time.monotonic()
+            notice(f"restored {format_size(done.stored_bytes)} of {format_size(backup.stored_bytes)}")
+    for filling in fillings:
+        await filling.finish()
+
+
+async def _last_spec(nats: Client) -> int:
+    """A number that changes with each submission."""
+    with contextlib.suppress(JetStreamError):
+        return (await jetstream.stream_info(nats, subjects.SPECS_STREAM)).state.last_seq
+    return -1
+
+
+async def _status(channel: Channel) -> api.Status | None:
+    """The active controller's status. None if there is none, or if it waits for a restore."""
+    with contextlib.suppress(TimeoutError, InputError):
+        async with asyncio.timeout(STATUS_SECONDS):
+            return await channel.call(api.GetStatus(), api.Status)
+    return None
+
+
+async def _delete(nats: Client, stream: str) -> bool:
+    """False if there was no such stream."""
+    try:
+        await jetstream.call(nats, f"STREAM.DELETE.{stream}", timeout=jetstream.SLOW_CALL_SECONDS)
+    except JetStreamError as error:
+        if error.code != jetstream.NO_STREAM:
+            raise
+        return False
+    return True
