@@ -63,6 +63,8 @@ COMMANDS = {
         "down": "stop the private local cluster",
         "install-nats": "install nats-server for this user",
         "init": "write the configuration and credentials of a secured fleet",
+        "backup": "save a running cluster's jobs, results and logs in one file",
+        "restore": "fill an empty cluster from a backup",
         "doctor": "check a cluster and this host, and say how to mend them",
         "controller": "run the controller",
         "completion": "print a completion script for bash, zsh or fish",

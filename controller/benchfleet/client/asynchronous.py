@@ -5,22 +5,19 @@ import os
 import shlex
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Unpack
 
-import msgspec
 from msgspec.structs import replace
 
 from benchfleet.client import waiting
-from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, Channel, list_jobs
-from benchfleet.client.cluster_address import named_cluster
+from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, list_jobs
+from benchfleet.client.fleet_client import FleetClient
 from benchfleet.client.following import Follower, Happening
-from benchfleet.client.origin import current_origin, current_owner
+from benchfleet.client.origin import current_origin
 from benchfleet.client.selectors import Selector, ids_of, selector_words
-from benchfleet.local.cluster import LocalCluster
 from benchfleet.text import ranges
-from benchfleet_proto import api, subjects
+from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import MALFORMED
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import JobSpec, Scalar
 from benchfleet_proto.text import as_text
@@ -38,34 +35,11 @@ Rerun = Mapping[str, Scalar | Sequence[Scalar]]
 """Names the cells in which each key has its value, or one of its values."""
 
 
-class AsyncClient:
+class AsyncClient(FleetClient):
     """A client of a cluster. With no server named here or in BENCHFLEET_SERVER, `submit` starts and uses a local one.
 
     Errors are `InputError` and `UnreachableError`. `notice` is told what a person would want to know while waiting.
     """
-
-    def __init__(
-        self,
-        server: str | None = None,
-        creds: str | Path | None = None,
-        *,
-        owner: str | None = None,
-        notice: Callable[[str], None] = lambda text: None,
-    ) -> None:
-        self.owner = owner or current_owner()
-        self._is_local = named_cluster(server, creds) is None
-        self._local_is_up = False
-        self._notice = notice
-        self._channel = Channel(server, creds, notice)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        await self._channel.close()
 
     async def submit(
         self, /, job: "JobSource | JobSpec", *, resume: bool = False, rerun: Rerun | None = None, **options: object
@@ -330,42 +304,6 @@ class AsyncClient:
         request = api.Retry(key=os.urandom(16).hex(), selectors=words, owner=self.owner, successes_too=all)
         return await self._channel.call(request, api.Receipt, LARGE_REQUEST_SECONDS)
 
-    async def nodes(self) -> list[api.NodeView]:
-        nodes: list[api.NodeView] = []
-        while True:
-            page = await self._channel.call(api.ListNodes(after=nodes[-1].name if nodes else ""), api.NodePage)
-            nodes += page.nodes
-            if not page.more:
-                return nodes
-
-    async def drain(self, node: str, gpu: int | None = None, reason: str = "") -> api.NodeView:
-        """Give a node, or one of its GPUs, no new jobs. Running jobs go on."""
-        reason = f"drained by {self.owner}" + (f": {reason[:300]}" if reason else "")
-        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=True, reason=reason), api.NodeView)
-
-    async def resume(self, node: str, gpu: int | None = None) -> api.NodeView:
-        """Lift a drain or a quarantine."""
-        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=False), api.NodeView)
-
-    async def forget(self, node: str) -> api.Forgotten:
-        """Take a node out of the fleet now, and tell its agent to exit. Its running jobs move at no cost."""
-        return await self._channel.call(api.ForgetNode(node=node, owner=self.owner), api.Forgotten)
-
-    async def status(self) -> api.Status:
-        return await self._channel.call(api.GetStatus(), api.Status)
-
-    async def events(self) -> AsyncIterator[api.Event]:
-        """Yield events from now on, for ever. Those that happen while the broker is away are missed.
-
-        Raises `AccessError` if the login is revoked.
-        """
-        async for body in self._channel.messages(f"{subjects.EVENTS}.>", lambda: self._notice("following events")):
-            try:
-                event = msgspec.json.decode(body, type=api.Event)
-            except MALFORMED:
-                continue
-            yield event
-
     async def _resolve(
         self, selectors: tuple[Selector, ...], *, own_names_only: bool = False, latest_only: bool = False
     ) -> list[api.IdRange]:
@@ -464,14 +402,6 @@ class AsyncClient:
     async def _expand_glob(self, request: api.Glob) -> list[str]:
         await self._start_local_cluster()
         return await self._channel.call(request, list[str], LARGE_REQUEST_SECONDS)
-
-    async def _start_local_cluster(self) -> None:
-        if self._is_local and not (self._local_is_up and self._channel.is_connected):
-            cluster = LocalCluster()
-            if await asyncio.to_thread(cluster.up):
-                self._notice(f"started a local cluster in {cluster.home}; `benchfleet down` stops it")
-                await self._channel.close()
-            self._local_is_up = True
 
 
 def _patience_for(request: api.Submit) -> float:

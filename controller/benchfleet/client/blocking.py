@@ -97,6 +97,8 @@ class Client:
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
     forget = _blocking(AsyncClient.forget)
+    backup = _blocking(AsyncClient.backup)
+    restore = _blocking(AsyncClient.restore)
     status = _blocking(AsyncClient.status)
     events = _iterating(AsyncClient.events)
 

@@ -81,6 +81,11 @@ class LocalCluster:
                 raise
             return True
 
+    def up_broker(self) -> None:
+        """Start only nats-server. A restore needs no more, and no controller serves while one is unfinished."""
+        with self._lock():
+            self._start_broker(read_plan(self._plan_file) or Plan.new())
+
     def is_outdated(self) -> bool:
         """True if an earlier release, of another protocol, started what runs. `up` then replaces it."""
         plan = self.plan()
@@ -118,20 +123,11 @@ class LocalCluster:
         return True
 
     def _start(self, plan: Plan) -> None:
-        from benchfleet.broker.store import room_for_store
-        from benchfleet.local.broker import choose_port, start_broker
         from benchfleet.local.waiting import wait_until_heard
 
         if gone := [shape for shape in plan.simulate if os.path.isabs(shape) and not os.path.exists(shape)]:
             raise InputError(f"the local cluster simulates {gone[0]}, which is gone; run `benchfleet up --reset`")
-        if not self._broker.pid():
-            port = choose_port(plan.port)
-            if port != plan.port:
-                # They would call the old port for ever. Jobs outlive their agent.
-                self._stop_parts()
-            store_size = max(plan.store_size, room_for_store(self.home / "nats"))
-            plan = msgspec.structs.replace(plan, port=port, store_size=store_size, protocol=PROTOCOL)
-            start_broker(self._broker, self.home, plan, before_start=lambda: self._save(plan))
+        plan = self._start_broker(plan)
         if not self._controller.pid():
             state = private_folder(self.home / "controller")
             flags = [*self._flags(plan, "controller", state), f"--broker-disk={self.home / 'nats'}"]
@@ -147,6 +143,21 @@ class LocalCluster:
                 self._agent(node).start(command)
         agents = {node: self._agent(node) for node in plan.hosts}
         wait_until_heard(plan.url, self.credentials("operator"), self._broker, self._controller, agents)
+
+    def _start_broker(self, plan: Plan) -> Plan:
+        """Start nats-server unless it runs. Returns the plan, with its port and size."""
+        from benchfleet.broker.store import room_for_store
+        from benchfleet.local.broker import choose_port, start_broker
+
+        if not self._broker.pid():
+            port = choose_port(plan.port)
+            if port != plan.port:
+                # They would call the old port for ever. Jobs outlive their agent.
+                self._stop_parts()
+            store_size = max(plan.store_size, room_for_store(self.home / "nats"))
+            plan = msgspec.structs.replace(plan, port=port, store_size=store_size, protocol=PROTOCOL)
+            start_broker(self._broker, self.home, plan, before_start=lambda: self._save(plan))
+        return plan
 
     def _stop_parts(self) -> None:
         for part in self._parts():

@@ -89,7 +89,7 @@ class Controller:
         restore = await wait_for_restore(nats, lambda why: self._complain("standing_by", why))
         if restore and not index.belongs_to(restore.id):
             index.reset_for(restore.id)
-        if (restore_id := restore and restore.id) != self._restore_id:
+        if (restore_id := restore.id if restore else None) != self._restore_id:
             self._previous, self._restore_id = None, restore_id
         await ensure_streams(nats, self._settings)
         lease.listen_afresh()
@@ -109,7 +109,7 @@ class Controller:
 
     async def _lead(self, connection: Connection, index: Index, lease: Lease) -> None:
         restore = await read_mark(connection.nats)
-        if (restore and restore.id) != self._restore_id:
+        if (restore.id if restore else None) != self._restore_id:
             raise ConnectionError("a restore has begun")
         self._previous = await recover(connection.nats, index, self._previous)
         self._last_complaint = ""

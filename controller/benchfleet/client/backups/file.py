@@ -89,18 +89,19 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Frame).decode
 
 
-def place_for_backup(path: Path) -> Path:
+def place_for_backup(named: str | Path) -> Path:
     """The file to write, which in a folder is named by the time. An earlier backup is never replaced."""
-    if os.path.isdir(path):
+    path = Path(os.path.expanduser(named))
+    if os.path.isdir(path) or str(named).endswith("/"):
         path /= time.strftime(f"benchfleet-%Y-%m-%dT%H%M%SZ{SUFFIX}", time.gmtime())
     if os.path.lexists(path):
         raise InputError(f"{path} is there already; name a new file, or a folder to put one in")
     return path
 
 
-def find_backup(path: Path) -> Path:
+def find_backup(named: str | Path) -> Path:
     """The file to read, which in a folder is its only backup."""
-    if not os.path.isdir(path):
+    if not os.path.isdir(path := Path(os.path.expanduser(named))):
         return path
     found = sorted(path.glob(f"[!.]*{SUFFIX}"))
     if len(found) > 1:

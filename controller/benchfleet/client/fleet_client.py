@@ -1,0 +1,99 @@
+"""The part of `AsyncClient` that connects, and that looks after the fleet. The rest of it deals with jobs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+
+from benchfleet.client.channel import Channel
+from benchfleet.client.cluster_address import named_cluster
+from benchfleet.client.origin import current_owner
+from benchfleet.local.cluster import LocalCluster
+from benchfleet_proto import api, subjects
+from benchfleet_proto.messages import MALFORMED
+
+if TYPE_CHECKING:
+    from benchfleet.client.backups.file import Backup
+
+
+class FleetClient:
+    def __init__(
+        self,
+        server: str | None = None,
+        creds: str | Path | None = None,
+        *,
+        owner: str | None = None,
+        notice: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.owner = owner or current_owner()
+        self._is_local = named_cluster(server, creds) is None
+        self._local_is_up = False
+        self._notice = notice
+        self._channel = Channel(server, creds, notice)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def nodes(self) -> list[api.NodeView]:
+        nodes: list[api.NodeView] = []
+        while True:
+            page = await self._channel.call(api.ListNodes(after=nodes[-1].name if nodes else ""), api.NodePage)
+            nodes += page.nodes
+            if not page.more:
+                return nodes
+
+    async def drain(self, node: str, gpu: int | None = None, reason: str = "") -> api.NodeView:
+        """Give a node, or one of its GPUs, no new jobs. Running jobs go on."""
+        reason = f"drained by {self.owner}" + (f": {reason[:300]}" if reason else "")
+        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=True, reason=reason), api.NodeView)
+
+    async def resume(self, node: str, gpu: int | None = None) -> api.NodeView:
+        """Lift a drain or a quarantine."""
+        return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=False), api.NodeView)
+
+    async def forget(self, node: str) -> api.Forgotten:
+        """Take a node out of the fleet now, and tell its agent to exit. Its running jobs move at no cost."""
+        return await self._channel.call(api.ForgetNode(node=node, owner=self.owner), api.Forgotten)
+
+    async def status(self) -> api.Status:
+        return await self._channel.call(api.GetStatus(), api.Status)
+
+    async def events(self) -> AsyncIterator[api.Event]:
+        """Yield events from now on, for ever. Those that happen while the broker is away are missed.
+
+        Raises `AccessError` if the login is revoked.
+        """
+        async for body in self._channel.messages(f"{subjects.EVENTS}.>", lambda: self._notice("following events")):
+            try:
+                event = msgspec.json.decode(body, type=api.Event)
+            except MALFORMED:
+                continue
+            yield event
+
+    async def backup(self, path: str | Path) -> "Backup":
+        """Save the running cluster in a new file. Given a folder, it names the file by the time."""
+        from benchfleet.client.backups.commands import back_up
+
+        return await back_up(self._channel, path)
+
+    async def restore(self, path: str | Path) -> "Backup":
+        """Fill an empty cluster from a backup, which is checked first. With no server named, it is the local one."""
+        from benchfleet.client.backups.commands import restore_from
+
+        return await restore_from(self._channel, path, self._is_local, self._notice)
+
+    async def _start_local_cluster(self) -> None:
+        if self._is_local and not (self._local_is_up and self._channel.is_connected):
+            cluster = LocalCluster()
+            if await asyncio.to_thread(cluster.up):
+                self._notice(f"started a local cluster in {cluster.home}; `benchfleet down` stops it")
+                await self._channel.close()
+            self._local_is_up = True
