@@ -221,6 +221,12 @@ class Pin(Struct, frozen=True):
 
     node: str
     gpus: tuple[int, ...] | None = None
+    partner: str | None = None
+    """The other node of a `node_pair`."""
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return (self.node,) if self.partner is None else (self.node, self.partner)
 
 
 class Receipt(Struct, frozen=True, kw_only=True):

@@ -91,4 +91,4 @@ def pinned_params(params: Params, pin: Pin | None) -> Params:
     """Add a pin's node and GPUs to the parameters, since results are grouped and matched by them too."""
     if pin is None:
         return params
-    return {"node": pin.node} | ({"gpu": ",".join(map(str, pin.gpus))} if pin.gpus else {}) | params
+    return {"node": ",".join(pin.nodes)} | ({"gpu": ",".join(map(str, pin.gpus))} if pin.gpus else {}) | params

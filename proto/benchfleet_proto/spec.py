@@ -107,7 +107,7 @@ class Resources(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A gang waits for nodes under one switch, or in one NVLink domain."""
     same_node: Annotated[tuple[Word, ...], Resume.IGNORED] = ()
     exclusive: bool = False
-    each: Literal["node", "gpu", "pair"] | None = None
+    each: Literal["node", "gpu", "pair", "node_pair"] | None = None
     expect: Annotated[Annotated[int, Meta(ge=1)] | None, Resume.IGNORED] = None
     pin_cpus: bool = True
     on_drained: Annotated[bool, Resume.IGNORED] = False

@@ -133,6 +133,8 @@ def _build(job: dict[str, Any], source: JobSource, glob: NodeGlob | None) -> Job
     resources = job["resources"]
     on = tuple(resources.get("on", ()))
     resources |= resources.pop("gpus", {}) | {"on": on, "same_node": tuple(resources.get("same_node", ()))}
+    if resources.get("each") == "node_pair":
+        resources.setdefault("nodes", 2)
 
     def expand(pattern: str) -> tuple[Iterable[str], str]:
         if glob and on:

@@ -198,8 +198,12 @@ def _check_environment(spec: JobSpec) -> None:
 
 
 def _check_resources(resources: Resources) -> None:
-    if resources.each and resources.nodes > 1:
-        raise KeyProblem(("resources", "each"), "pins each job to one node, so nodes must be 1; remove one of them")
+    if resources.each == "node_pair":
+        if resources.nodes != 2:
+            raise KeyProblem(("resources", "nodes"), 'each = "node_pair" gives every job 2; leave it out')
+    elif resources.each and resources.nodes > 1:
+        text = 'pins each job to one node, so nodes must be 1; remove one of them, or write each = "node_pair"'
+        raise KeyProblem(("resources", "each"), text)
     if resources.expect and not resources.each:
         raise KeyProblem(("resources", "expect"), 'counts the jobs that each makes; add each = "node", "gpu" or "pair"')
     pinned = {"gpu": 1, "pair": 2}.get(resources.each or "")

@@ -152,7 +152,7 @@ def _quarantine(context: Context, node: Node, gpu: int | None, reason: str) -> N
     stranded = [
         number
         for line in state.queue.lines.values()
-        if (line.need.pin.node == node.name if line.need.pin else line.need.tried)
+        if (node.name in line.need.pinned_nodes if line.need.pin else line.need.tried)
         and not matching.has_sound_hardware(state.fleet, line.need)
         for number in line.jobs
     ]

@@ -130,4 +130,4 @@ def _noted(fleet: Fleet, job: Job, record: AttemptRecord, verdict: Verdict) -> f
 def _key(job: Job, diagnosis: Diagnosis) -> str:
     """The name of the lesson. A job of `each` is a test of its node, so other nodes' retries do not speak for it."""
     digest = fingerprint_of(diagnosis).digest
-    return f"{digest} {job.need.pin.node}" if job.need.pin else digest
+    return " ".join([digest, *job.need.pinned_nodes])

@@ -23,7 +23,7 @@ def gpus_needed(fleet: Fleet, need: Need) -> GpuNeed:
 def scope(fleet: Fleet, need: Need) -> dict[str, Node]:
     """The nodes that the job may use, by name."""
     if need.pin:
-        return {need.pin.node: fleet.nodes[need.pin.node]} if need.pin.node in fleet.nodes else {}
+        return {name: fleet.nodes[name] for name in need.pin.nodes if name in fleet.nodes}
     return fleet.named(need.on) if need.on else fleet.nodes
 
 
@@ -120,7 +120,7 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
     """Why no known node could ever run the job, or None if one could."""
     nodes = list(scope(fleet, need).values())
     if not nodes:
-        wanted = need.pin.node if need.pin else ", ".join(need.on)
+        wanted = ", ".join(need.pinned_nodes or need.on)
         return f"wants to run on {wanted}; no such node has joined" if wanted else "no node has joined"
     if not (nodes := [node for node in nodes if has_labels(need, node)]):
         return f"wants the labels {', '.join(f'{key}={value}' for key, value in need.labels)}; no node has them"

@@ -55,7 +55,7 @@ class Need(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def pinned_nodes(self) -> tuple[str, ...]:
-        return (self.pin.node,) if self.pin else ()
+        return self.pin.nodes if self.pin else ()
 
     @property
     def is_small(self) -> bool:
@@ -84,12 +84,13 @@ def need_of(spec: JobSpec, params: Params, pin: Pin | None, allowed: AllowedGpus
     return Need(
         gpus=gpus,
         gpus_optional=count is None and gpus == GpuNeed(count=1),
-        nodes=resources.nodes,
+        nodes=len(pin.nodes) if pin else resources.nodes,
         on=() if pin else resources.on,
         labels=tuple(sorted(resources.labels.items())),
         engine=bool(spec.image),
         disk=resources.disk,
-        exclusive=resources.exclusive,
+        # Two pairs on one node would share its network, and each would look slow.
+        exclusive=resources.exclusive or resources.each == "node_pair",
         on_drained=resources.on_drained,
         pin=pin,
         allowed=None if allowed is None else frozenset((node, gpu) for node in allowed for gpu in allowed[node]),

@@ -79,7 +79,7 @@ class Planner:
                 queue.park(line, obstacle)
             elif line.jobs:
                 need = ready_need(fleet, line)
-                if queue.watch(line, need.pin.node if need.pin else None):
+                if queue.watch(line, need.pinned_nodes):
                     fresh[line] = None
                 if self._try(line, need, None if line in fresh else changed, now):
                     self._last_turn[line.party.owner] = next(self._counter)
@@ -157,7 +157,7 @@ class Planner:
         newly_blocked = line.ticket is None
         if newly_blocked:
             line.ticket = next(self._counter)
-        if need.pin and line.reserved not in ((), (need.pin.node,)):
+        if need.pin and not set(line.reserved) <= set(need.pinned_nodes):
             reservations.release(fleet, line)
         if not line.reserved and not need.is_small:
             anywhere = changed is None or newly_blocked or need.nodes > 1

@@ -52,8 +52,8 @@ class Line:
     ticket: int | None = None
     """Drawn when the head first cannot start. Reservations bind only lines with a later ticket."""
     reserved: tuple[str, ...] = ()
-    waits_for: str | int | None = None
-    """The name of the only node that could start it, the number under which it is parked, or None for any node."""
+    waits_for: tuple[str, ...] | int | None = None
+    """The only nodes that could start it (none named: any node), or the number under which it is parked."""
 
     @property
     def head(self) -> Job:
@@ -130,12 +130,14 @@ class Queue:
             self.add(job, need)
             self.fresh[self.line_of[job.id]] = None
 
-    def watch(self, line: Line, node: str | None) -> bool:
-        """Try the line again whenever that node changes, or with None, any node. True if it was not doing so."""
-        if line in (watching := self._watching.setdefault(node, {})):
+    def watch(self, line: Line, nodes: tuple[str, ...]) -> bool:
+        """Try the line again whenever one of the nodes changes, or with none, any node. True if it was not doing so."""
+        if line.waits_for == nodes:
             return False
         self._unwatch(line)
-        line.waits_for, watching[line] = node, None
+        line.waits_for = nodes
+        for node in nodes or [None]:
+            self._watching.setdefault(node, {})[line] = None
         return True
 
     def concerned_by(self, nodes: Iterable[str]) -> dict[Line, None]:
@@ -170,5 +172,7 @@ class Queue:
             self._parked.pop(obstacle, None)
 
     def _unwatch(self, line: Line) -> None:
-        if not isinstance(line.waits_for, int):
-            self._watching[line.waits_for].pop(line, None)
+        if isinstance(line.waits_for, tuple):
+            for node in line.waits_for or [None]:
+                del self._watching[node][line]
+            line.waits_for = None

@@ -92,7 +92,7 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
         return Reason("unavailable", f"what could run it is out of use: {_obstacles(fleet, need)}")
     gpus = matching.gpus_needed(fleet, need)
     text = f"it waits for {describe(gpus) if gpus.count else 'a free slot'}"
-    text += f" on each of {need.nodes} nodes" if need.nodes > 1 else f" on {need.pin.node}" if need.pin else ""
+    text += f" on {' and '.join(need.pin.nodes)}" if need.pin else f" on each of {need.nodes} nodes" * (need.nodes > 1)
     text += ", with nothing else on the node" if need.exclusive else ""
     text += ", larger than those that ran out of memory" if need.larger_than else ""
     text += f", away from {', '.join(sorted(need.shunned))}" if need.shunned else ""
