@@ -33,6 +33,7 @@ from benchfleet_agent.provenance.description import Description
 from benchfleet_agent.provenance.survey import Surveyor
 from benchfleet_agent.shipping import Shipper
 from benchfleet_agent.state import StateFolder
+from benchfleet_agent.stay import Stay
 from benchfleet_agent.stop_marks import StopMarks, mark_name
 from benchfleet_agent.submitters_folder import why_missing
 from benchfleet_agent.workspaces.giving_way import GivingWay
@@ -74,6 +75,7 @@ class Attempts:
         health: Health,
         outbox: Outbox,
         link: Link,
+        stay: Stay,
         marks: set[int],
         tasks: asyncio.TaskGroup,
     ) -> None:
@@ -83,6 +85,7 @@ class Attempts:
         self._monitor = monitor
         self._health = health
         self._outbox = outbox
+        self._stay = stay
         self._marks = marks
         self._tasks = tasks
         self.planner = Planner(config, state)
@@ -95,7 +98,7 @@ class Attempts:
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._ports: set[int] = set()
         self._oom_scores: set[int] = set()
-        self._keepers = Keepers(self._hear, self._recover)
+        self._keepers = Keepers(self._hear, self._recover, in_allocation=config.allocation is not None)
         self.engines = EngineFinder(config.engine, self.planner.user, self.planner.environment, self.planner.path)
         self._images = Images(self.engines, monitor, state)
         self.setups = Setups(config, state, monitor, self.planner, self._files, self._images, self.held, outbox.beat)
@@ -130,7 +133,7 @@ class Attempts:
             elif isinstance(order, Forget):
                 self._remember(order.token)
         elif isinstance(order, Kill):
-            self._kill(attempt, order)
+            self._stop(attempt, order.reason, _KILL_DETAILS[order.reason], order.quiet_at)
         elif isinstance(order, Forget):
             self._forget(attempt)
         elif isinstance(order, Resend):
@@ -140,6 +143,10 @@ class Attempts:
         elif isinstance(order, CheckHealth) and attempt.exit and not attempt.checking_health:
             attempt.checking_health = True
             self._tasks.create_task(self._add_health(attempt, attempt.exit, self._health.check()))
+
+    def cut_off(self, detail: str) -> None:
+        for attempt in self.held.values():
+            self._stop(attempt, "lost", detail)
 
     def report(self, attempt: Attempt) -> None:
         if attempt.exit and attempt.reportable and attempt.token in self.held:
@@ -288,14 +295,13 @@ class Attempts:
         attempt.exit = Exit(token=attempt.token, stop=stop, detail=detail, evidence=evidence)
         self.report(attempt)
 
-    def _kill(self, attempt: Attempt, order: Kill) -> None:
-        detail = _KILL_DETAILS[order.reason]
+    def _stop(self, attempt: Attempt, reason: StopReason, detail: str, quiet_at: int | None = None) -> None:
         if keeper := self._keepers.holding(attempt.token):
-            keeper.send(type="stop", token=attempt.token, reason=order.reason, detail=detail, quiet_at=order.quiet_at)
+            keeper.send(type="stop", token=attempt.token, reason=reason, detail=detail, quiet_at=quiet_at)
         elif attempt.ended:
             self.report(attempt)
         elif attempt.stage is Stage.PREPARING:
-            self._end_unstarted(attempt, order.reason, detail)
+            self._end_unstarted(attempt, reason, detail)
 
     def _refuse(self, token: str, stop: StopReason, detail: str) -> None:
         self._remember(token)
@@ -375,10 +381,10 @@ class Attempts:
     async def _complete_exit(self, attempt: Attempt, ending: Exit) -> None:
         assignment = attempt.record.assignment
         if workspace := attempt.record.makes:
-            ending = await self.setups.finish(attempt.record, workspace, ending)
+            ending = await self.setups.finish(attempt.record, workspace, await self._stay.settle(ending))
         else:
             self._giving_way.review_soon()
-            ending = await self.observer.finish(attempt.record, ending)
+            ending = await self._stay.settle(await self.observer.finish(attempt.record, ending))
         if attempt.record.marked_folders:
             await self._stop_marks.remove(attempt.record)
         if assignment.spec.artifacts and not attempt.is_disowned:

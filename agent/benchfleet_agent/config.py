@@ -1,17 +1,21 @@
 """The agent's settings, and the checks on them that need no network."""
 
 import argparse
+import math
 import os
 import pwd
 import socket
 import stat
 from collections.abc import Sequence
+from datetime import datetime
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from benchfleet_agent import slurm
 from benchfleet_agent.network import network_place
+from benchfleet_agent.until import parse_idle_time, seconds_until
 from benchfleet_proto import __version__
 from benchfleet_proto.connection import server_urls, without_password
 from benchfleet_proto.credentials import Credentials, read_credentials
@@ -38,6 +42,11 @@ class Config(Struct, frozen=True, kw_only=True):
     address: str | None
     network: str | None
     start_drained: bool
+    idle_seconds: float = math.inf
+    stay_seconds: float = math.inf
+    """How long the agent may go without work, and how long it may stay in all."""
+    allocation: str | None = None
+    """The id of the Slurm job in which it runs."""
     health: str | None
     recover: str | None
     job_user: pwd.struct_passwd | None
@@ -77,6 +86,8 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--address", metavar="HOST", help="where a gang's other ranks reach this host")
     add("--network", metavar="PLACE", help="the switches above it, such as dc1/spine2/leaf7 (default: Slurm's)")
     add("--start-drained", action="store_true", help="join drained, until `benchfleet resume`")
+    add("--idle-exit", metavar="SPAN", type=parse_idle_time, help="leave the fleet after so long without a job")
+    add("--until", metavar="TIME", help="leave the fleet then, such as 18:00 or 4h (default: the end of a Slurm job)")
     add("--health", metavar="CMD", help="a shell command that checks the host after a failed attempt")
     add("--recover", metavar="CMD", help="a shell command that mends the host when --health fails")
     add("--job-user", metavar="USER", help="run jobs as this user; the agent must be root")
@@ -135,17 +146,22 @@ def check_config(args: argparse.Namespace) -> Config:
     if job_user:
         for path in _files_with_logins(args, credentials or Credentials()):
             _check_hidden(_absolute(path), job_user)
+    allocation = slurm.own_allocation()
+    default_name = socket.gethostname() + (f"-{allocation}" if allocation else "")
     return Config(
         server=server,
         credentials=credentials,
-        node=check_node_name(args.node or own_name or socket.gethostname()),
+        node=check_node_name(args.node or own_name or default_name),
         slots=args.slots,
         simulate=args.simulate,
-        gpus=args.gpus,
+        gpus=slurm.keep_to(allocation, args.gpus, simulated=bool(args.simulate)) if allocation else args.gpus,
         labels=_labels(args.label or []),
         address=args.address,
         network=network_place(args.network, os.environ),
         start_drained=args.start_drained,
+        idle_seconds=args.idle_exit or math.inf,
+        stay_seconds=math.inf if args.until is None else seconds_until(args.until, datetime.now()),
+        allocation=allocation,
         health=args.health,
         recover=args.recover,
         job_user=job_user,

@@ -22,9 +22,10 @@ from benchfleet_agent.link import Link, own_address
 from benchfleet_agent.outbox import Outbox
 from benchfleet_agent.planning import inherited_environment
 from benchfleet_agent.state import StateFolder
+from benchfleet_agent.stay import Left, Stay
 from benchfleet_proto import FORMAT_VERSION, __version__, notify, subjects
 from benchfleet_proto.connection import Connection
-from benchfleet_proto.errors import InputError
+from benchfleet_proto.errors import InputError, UnreachableError
 from benchfleet_proto.messages import (
     MALFORMED,
     Assign,
@@ -50,6 +51,7 @@ MAX_ORDERS_BYTES = MIB
 MAX_QUEUED_ORDERS_BYTES = 32 * MIB
 COMPLAINT_SECONDS = 1.0
 MAX_QUESTIONS = 4
+NO_CONTROLLER = "no controller answered"
 
 log = structlog.get_logger()
 
@@ -74,11 +76,18 @@ _ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
 
 class Daemon:
     def __init__(
-        self, config: Config, state: StateFolder, monitor: Monitor, marks: set[int], tasks: asyncio.TaskGroup
+        self,
+        config: Config,
+        state: StateFolder,
+        monitor: Monitor,
+        stay: Stay,
+        marks: set[int],
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._config = config
         self._state = state
         self._monitor = monitor
+        self._stay = stay
         self._tasks = tasks
         self._session = os.urandom(8).hex()
         self._sequence = itertools.count(1)
@@ -93,6 +102,7 @@ class Daemon:
             health=self._health,
             outbox=self._outbox,
             link=self._link,
+            stay=stay,
             marks=marks,
             tasks=tasks,
         )
@@ -101,14 +111,14 @@ class Daemon:
         self._address = config.address or ""
         self._inventory, self._digest = Inventory(), ""
         self._welcome: Welcome | None = None
-        self._has_joined = False
         self._timer: asyncio.TimerHandle | None = None
         self._fatal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._dropped = 0
         self._complained_at = 0.0
 
     async def run(self) -> None:
-        """Adopt earlier attempts, then serve the controller for ever, unless the node is refused."""
+        """Adopt earlier attempts, then serve the controller until the node leaves or is refused."""
+        await self._stay.ask_slurm()
         self._take_inventory()
         # Before their telemetry resumes, or an attempt's own container would be recorded as a foreign process.
         for token in stored.stored_tokens(self._state):
@@ -123,6 +133,8 @@ class Daemon:
             self._attempts.observer.recorder.watch(),
             self._attempts.kept.watch(),
             self._attempts.engines.watch(self._take_inventory),
+            self._stay.follow_allocation(),
+            self._leave_in_the_end(),
             notify.watchdog(),
         ):
             self._tasks.create_task(work)
@@ -131,6 +143,14 @@ class Daemon:
         )
         notify.ready()
         await self._fatal
+
+    async def _leave_in_the_end(self) -> None:
+        why = await self._stay.run(self._attempts.held, self._outbox.beat, self._attempts.cut_off)
+        if not self._stay.has_joined:
+            raise UnreachableError(
+                f"the node left ({why}) without having joined: {self._link.trouble or NO_CONTROLLER}"
+            )
+        raise Left(why)
 
     async def _subscribe(self, connection: Connection) -> None:
         if not self._config.address:
@@ -160,6 +180,8 @@ class Daemon:
             engine=self._attempts.engines.name,
             engine_problem=self._attempts.engines.problem,
             start_drained=self._config.start_drained,
+            is_temporary=self._stay.is_temporary,
+            allocation=self._config.allocation,
             agent_version=__version__,
             protocol=PROTOCOL,
         )
@@ -210,7 +232,7 @@ class Daemon:
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Welcome):
-            self._has_joined = True
+            self._stay.note_welcome()
             self._late_orders.heartbeat_seconds = max(order.heartbeat_seconds, SHORTEST_BEAT_SECONDS)
             if order.inventory_digest == self._digest and order != self._welcome and not self._outbox.beat_due:
                 self._welcome = order
@@ -218,10 +240,13 @@ class Daemon:
         elif isinstance(order, Probe):
             self._introduce()
         elif isinstance(order, Refuse):
+            if self._stay.leaving:
+                raise Left(self._stay.leaving)
             raise RefusedError(f"the controller refused the node {self._config.node!r}: {order.reason}")
-        elif isinstance(order, Assign) and self._late_orders.is_late(order):
+        elif isinstance(order, Assign) and (self._stay.is_over.is_set() or self._late_orders.is_late(order)):
             self._outbox.beat()
         elif not isinstance(order, Question):
+            self._stay.note_work()
             self._attempts.obey(order)
         elif order.token not in self._questions and len(self._questions) < MAX_QUESTIONS:
             self._questions.add(order.token)
@@ -280,11 +305,14 @@ class Daemon:
                 faults=self._monitor.faults,
                 problem=problem,
                 workspaces=self._attempts.setups.ready,
+                leaving=self._stay.leaving,
             ),
             disk_free=disk_free,
             load=self._attempts.observer.recorder.load(),
             attempts=[attempt.held() for attempt in self._attempts.held.values()],
-            has_joined=self._has_joined,
+            seconds_left=self._stay.seconds_left,
+            has_joined=self._stay.has_joined,
+            is_last=self._stay.is_last,
         )
 
     def _schedule_beat(self) -> None:

@@ -99,8 +99,15 @@ class Keeper:
 class Keepers:
     """This agent's keeper, which is started again whenever it dies, and those of earlier agents."""
 
-    def __init__(self, hear: Callable[[dict[str, Any]], None], on_abandoned: Callable[[str], None]) -> None:
-        """`on_abandoned` is given the token of each attempt that a keeper held when it went."""
+    def __init__(
+        self, hear: Callable[[dict[str, Any]], None], on_abandoned: Callable[[str], None], *, in_allocation: bool
+    ) -> None:
+        """`on_abandoned` is given the token of each attempt that a keeper held when it went.
+
+        In a Slurm allocation no job may outlive the agent: the GPUs go to someone else, and where Slurm knows a job's
+        processes only by their group, it does not find the keeper.
+        """
+        self._in_allocation = in_allocation
         self.own: Keeper | None = None
         self.own_is_ready = asyncio.Event()
         self._all: list[Keeper] = []
@@ -125,6 +132,8 @@ class Keepers:
         while True:
             keeper, process = await start_keeper(layout, environment)
             self._all.append(keeper)
+            if self._in_allocation:
+                keeper.send(type="end_with_agent")
             self.own = keeper
             self.own_is_ready.set()
             await self._follow(keeper)

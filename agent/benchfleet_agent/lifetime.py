@@ -1,4 +1,4 @@
-"""Starting and stopping. Jobs go on, unless the agent is refused or asked to end them, or the host shuts down."""
+"""Starting and stopping. Jobs go on, unless the agent leaves or is refused, or the host shuts down."""
 
 import asyncio
 import os
@@ -20,23 +20,28 @@ from benchfleet_agent.keepers import find_keepers
 from benchfleet_agent.orphans import end_orphan
 from benchfleet_agent.planning import identity, inherited_environment
 from benchfleet_agent.state import StateFolder
+from benchfleet_agent.stay import Left, Stay
 from benchfleet_agent.stop_marks import remove_marks
 from benchfleet_proto.errors import BenchfleetError
 
 SHUTDOWN_SECONDS = 2.0
+LEAVING_SECONDS = 25.0
 RUNTIME_FOLDER_SECONDS = 10.0
 
 log = structlog.get_logger()
 
 
 async def serve(config: Config, state: StateFolder) -> None:
-    """Run the agent until SIGTERM or SIGINT."""
-    stop = asyncio.Event()
+    """Run the agent until it leaves, or gets SIGTERM or SIGINT."""
+    stop, stay = asyncio.Event(), Stay(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    running = asyncio.create_task(_run(config, state))
+    running = asyncio.create_task(_run(config, state, stay))
     running.add_done_callback(lambda _: stop.set())
     await stop.wait()
+    if not running.done() and stay.leaves_on_signal:
+        stay.note_signal()
+        await asyncio.wait([running], timeout=LEAVING_SECONDS)
     if not running.done():
         running.cancel()
         # Bounded, as nats-py can swallow a cancellation. All that matters is on disk or in the keeper.
@@ -50,16 +55,18 @@ async def serve(config: Config, state: StateFolder) -> None:
         return
     try:
         running.result()
-    except* BenchfleetError as errors:
+    except* (BenchfleetError, Left) as errors:
         cause = errors.exceptions[0]
     else:
         return
-    if isinstance(cause, RefusedError):
+    if isinstance(cause, RefusedError | Left):
         await stop_jobs(state, str(cause))
-    raise cause
+    if not isinstance(cause, Left):
+        raise cause
+    log.info("left", cause=str(cause))
 
 
-async def _run(config: Config, state: StateFolder) -> None:
+async def _run(config: Config, state: StateFolder, stay: Stay) -> None:
     state.prepare_for_jobs(other_user=config.job_user is not None)
     if config.job_user:
         await _await_runtime_folder(config.job_user)
@@ -69,7 +76,7 @@ async def _run(config: Config, state: StateFolder) -> None:
     monitor = await open_monitor(config.simulate, config.gpus, ownership(marks))
     try:
         async with asyncio.TaskGroup() as tasks:
-            await Daemon(config, state, monitor, marks, tasks).run()
+            await Daemon(config, state, monitor, stay, marks, tasks).run()
     finally:
         await monitor.close()
 

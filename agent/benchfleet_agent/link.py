@@ -29,7 +29,8 @@ class Link:
         self._on_open = on_open
         self._on_reconnect = on_reconnect
         self._connection: Connection | None = None
-        self._last_complaint = ""
+        self.trouble = ""
+        """What has last gone wrong with the broker, until it is connected again."""
 
     async def run(self) -> None:
         """Connect, and connect again after each failure, until the broker refuses the credentials."""
@@ -82,7 +83,7 @@ class Link:
             pause = min(pause * 2, LONGEST_RETRY_SECONDS)
 
     def _note_reconnect(self) -> None:
-        self._last_complaint = ""
+        self.trouble = ""
         log.info("connected", server=self._connection and self._connection.address, node=self._config.node)
         self._on_reconnect()
 
@@ -93,8 +94,8 @@ class Link:
             self._connection.closed.set()
 
     def _complain(self, error: Exception) -> None:
-        if (complaint := str(error) or type(error).__name__) != self._last_complaint:
-            self._last_complaint = complaint
+        if (complaint := str(error) or type(error).__name__) != self.trouble:
+            self.trouble = complaint
             log.warning("broker_trouble", cause=complaint)
 
 

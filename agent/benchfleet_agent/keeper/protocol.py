@@ -1,7 +1,7 @@
 """What the agent and a keeper say to each other: lines of JSON on a Unix socket, each with a `type`.
 
     agent to keeper    start {plan, record, stop_mark, folders}    stop {token, reason, detail, quiet_at}
-                       confine {token, cpus}    quit {detail}
+                       confine {token, cpus}    quit {detail}    end_with_agent
     keeper to agent    hello {version, tokens}    output {token, lengths}    ended {token, outcome}    disk_full
 
 Only the agent that started a keeper sends it `start`, so plans are free to change. A `start` leaves out the fields of

@@ -46,6 +46,7 @@ class Server:
         """Outcomes that a full disk has no room for."""
         self._save_at = 0.0
         self._quitting = False
+        self._ends_with_agent = False
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
 
@@ -164,6 +165,8 @@ class Server:
             data = b""
         if not data:
             self._hang_up()
+            if self._ends_with_agent:
+                self._quit("the agent was killed, and its Slurm allocation ends with it")
             return False
         self._incoming += data
         if b"\n" in data:
@@ -190,6 +193,8 @@ class Server:
             run.confine(message["cpus"])
         elif message["type"] == "quit":
             self._quit(message["detail"])
+        elif message["type"] == "end_with_agent":
+            self._ends_with_agent = True
 
     def _send(self, **message: object) -> None:
         if self._agent:
