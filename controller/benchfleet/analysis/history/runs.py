@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from benchfleet.analysis.filters import unix_time
 from benchfleet.analysis.retries import with_retries_joined, with_sweeps
+from benchfleet.text.wording import natural_order
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.samples import cell_identity
 from benchfleet_proto.spec import param_text
@@ -93,7 +94,7 @@ def _imported(jobs: list[JobRecord], is_alone: bool) -> list[Run]:
     else:
         marks, dates = [(job.ended_at or "")[:10] for job in jobs], [None] * len(jobs)
         if is_alone and len(set(marks)) == 1:
-            jobs = sorted(jobs, key=lambda job: _natural(job.imported_from or ""))
+            jobs = sorted(jobs, key=lambda job: natural_order(job.imported_from or ""))
             seen: Counter[Hashable] = Counter()
             for at, job in enumerate(jobs):
                 seen[cell := cell_identity(job.params)] += 1
@@ -102,7 +103,7 @@ def _imported(jobs: list[JobRecord], is_alone: bool) -> list[Run]:
     runs: dict[str, Run] = {}
     for job, mark, date in zip(jobs, marks, dates, strict=True):
         when = date or (job.ended_at if _DATE.fullmatch(mark) else began)
-        runs.setdefault(mark, Run([], when, rank=_natural(mark))).jobs.append(job)
+        runs.setdefault(mark, Run([], when, rank=natural_order(mark))).jobs.append(job)
     return list(runs.values())
 
 
@@ -118,11 +119,6 @@ def _night_key(jobs: list[JobRecord]) -> str | None:
 def _date_in(text: str) -> str | None:
     dates = _DATE.findall(text)
     return "-".join(dates[-1]) if dates else None
-
-
-def _natural(text: str) -> tuple[object, ...]:
-    """A sort key that puts `run9` before `run10`."""
-    return tuple((len(part), part) if at % 2 else part for at, part in enumerate(re.split(r"0*([0-9]+)", text)))
 
 
 def without_params(job: JobRecord, keys: Sequence[str]) -> JobRecord:

@@ -9,8 +9,9 @@ from benchfleet.judge.verdict import Verdict
 from benchfleet.server.scheduler import blame, facts, learning, matching, precision, retries
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.fleet import Node
+from benchfleet.server.scheduler.gangs import Placement
 from benchfleet.server.scheduler.jobs import Attempt, Job
-from benchfleet.server.scheduler.planner import Placement
+from benchfleet.text.network_text import span_text
 from benchfleet_proto.messages import CheckHealth, Exit, Forget, Gang, Kill
 from benchfleet_proto.record import AttemptRecord, Diagnosis, JobState, Metric, NodeShare, Reason, timestamp
 from benchfleet_proto.units import MAX_SECONDS
@@ -42,12 +43,13 @@ def share_of(node: Node, gpus: tuple[int, ...], worst_link: str | None = None) -
 
 def start(context: Context, job: Job, placement: Placement) -> None:
     number = job.next_attempt
+    shares = [share_of(node, choice.gpus, choice.worst_link) for node, choice in placement]
     record = AttemptRecord(
         number=number,
         token=context.new_token(),
-        nodes=[share_of(node, choice.gpus, choice.worst_link) for node, choice in placement],
+        nodes=shares,
         started_at=context.time,
-        placement=_why_here(job, placement),
+        placement=_why_here(job, placement, shares),
     )
     gang = None
     if len(placement) > 1:
@@ -215,11 +217,14 @@ def _decide_retry(context: Context, attempt: Attempt, diagnosis: Diagnosis) -> r
     return blame.NO_SOUND_HARDWARE
 
 
-def _why_here(job: Job, placement: Placement) -> Reason:
+def _why_here(job: Job, placement: Placement, shares: list[NodeShare]) -> Reason:
     if job.need.pin:
         return Reason("pinned", "`each` pins it there")
     node, choice = placement[0]
     text = choice.reason if choice.gpus else "it needs no GPU, and the node had a free slot"
+    if span := span_text(shares):
+        how = "as `near` asks" if job.need.near else "as close as the free nodes that suit it allowed"
+        text = f"its {len(shares)} nodes are {span}, {how}; on {node.name}, {text}"
     bound = job.submission.family.bound.get(job.group) if job.group is not None else None
     if bound == node.name:
         return Reason("same_node", f"`same_node` keeps it on {bound}; {text}")

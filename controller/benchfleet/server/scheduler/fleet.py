@@ -10,6 +10,7 @@ from msgspec import Struct
 from benchfleet.server.placement import Chooser, chooser_for
 from benchfleet.server.scheduler.facts import HoldKind, NodeGone
 from benchfleet.server.scheduler.jobs import Attempt, Job
+from benchfleet.server.scheduler.network import Location, Network
 from benchfleet.server.scheduler.queue import Line
 from benchfleet_proto.messages import Condition, GpuLoad, Inventory
 from benchfleet_proto.protocol import mismatch
@@ -44,6 +45,7 @@ class Node:
     digest: str
     chooser: Chooser = field(init=False)
     gpus: dict[int, Gpu] = field(init=False)
+    location: Location = field(init=False)
     lost: bool = False
     holds: dict[HoldKind, dict[int | None, str]] = field(default_factory=lambda: {"drained": {}, "quarantined": {}})
     tenants: dict[str, Tenant] = field(default_factory=dict)
@@ -98,6 +100,11 @@ class Node:
         self.inventory, self.digest = inventory, digest
         self.chooser = chooser_for(inventory.topology)
         self.gpus = {gpu.index: gpu for gpu in inventory.topology.gpus}
+        self.location = Location(inventory.network or "", inventory.nvlink_domain or "")
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.tenants
 
     @property
     def quarantined(self) -> bool:
@@ -157,6 +164,13 @@ class Fleet:
         self._unsorted: dict[Node, None] = {}
         self._with_gpus: set[str] = set()
         self._named: dict[tuple[str, ...], dict[str, Node]] = {}
+        self._network: Network[Node] | None = None
+
+    @property
+    def network(self) -> Network[Node]:
+        if self._network is None:
+            self._network = Network(self.nodes.values())
+        return self._network
 
     @property
     def has_gpus(self) -> bool:
@@ -166,6 +180,7 @@ class Fleet:
         return node.name in self._with_gpus
 
     def join(self, name: str, incarnation: str, inventory: Inventory, digest: str) -> Node:
+        self._network = None
         if node := self.nodes.get(name):
             node.incarnation, node.lost = incarnation, False
             node.take_inventory(inventory, digest)
@@ -183,6 +198,7 @@ class Fleet:
             self._sort(node)
             del self.nodes[node.name], self.changed[node.name]
             self._with_gpus.discard(node.name)
+            self._network = None
             self._named.clear()
         self.gpus_are_missed |= fact.gpus_are_missed
         self.gone[fact.node] = fact
@@ -244,12 +260,21 @@ class Fleet:
         With `spare`, only those that have a slot and that many GPUs untaken, and the fullest first.
         """
         if self._unsorted:
-            unsorted, self._unsorted = self._unsorted, {}
-            for node in unsorted:
-                self._sort(node)
+            self._sort_changed()
         for level in sorted(self._levels, reverse=spare is None):
             if spare is None or level >= spare:
                 yield from self._levels[level].values()
+
+    def bucket_of(self, node: Node) -> dict[str, Node]:
+        """The group that a node in service belongs to."""
+        self._sort_changed()
+        assert node.place
+        return self._levels[node.place[0]][node.place[1]]
+
+    def _sort_changed(self) -> None:
+        unsorted, self._unsorted = self._unsorted, {}
+        for node in unsorted:
+            self._sort(node)
 
     def _sort(self, node: Node) -> None:
         bucket: Hashable = node.name if node.reservation or node.setup else (node.kind, node.taken, not node.tenants)

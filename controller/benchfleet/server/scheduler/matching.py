@@ -8,10 +8,14 @@ from msgspec.structs import replace
 from benchfleet.server.placement import GpuNeed, describe
 from benchfleet.server.scheduler.fleet import Fleet, Node
 from benchfleet.server.scheduler.needs import NO_GPUS, Need
+from benchfleet.server.scheduler.network import DOMAIN_LEVEL, Zone
+from benchfleet.text.wording import counted
 from benchfleet_proto.units import format_duration, format_size
 
 START_SECONDS = 1.0
 """What is allowed for a beat to come and a job to start, on a node whose time is limited."""
+MAX_NAMED_TRIED_SINGLY = 32
+"""With more nodes than this in a gang's `on`, going through the fleet's index is quicker."""
 LARGER_FACTOR = 1.05
 """How much more memory makes a GPU count as larger. Cards of one nominal size differ by a little."""
 
@@ -35,7 +39,7 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
     else:
         singly = map(fleet.nodes.__getitem__, tried)
         for bucket in fleet.buckets(spare):
-            wanted = need.nodes
+            wanted = len(bucket) if need.near else need.nodes
             for node in bucket.values():
                 if not (wanted and _admits_kind(fleet, need, node)):
                     break
@@ -43,6 +47,42 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
                     wanted -= 1
                     yield node
     yield from admitting(fleet, need, (node for node in singly if spare is None or node.spare >= spare))
+
+
+def alike(fleet: Fleet, need: Need, spare: int | None = None) -> dict[Node, list[Node]]:
+    """All the nodes that admit a gang, grouped under one that stands for the rest in all but its place.
+
+    With `spare`, only those with a slot and that many GPUs.
+    """
+    if need.near and need.nodes > fleet.network.most_near:
+        return {}
+    allowed = scope(fleet, need)
+    if need.allowed is not None or (allowed is not fleet.nodes and len(allowed) <= MAX_NAMED_TRIED_SINGLY):
+        roomy = (node for node in allowed.values() if spare is None or node.spare >= spare)
+        return {node: [node] for node in admitting(fleet, need, roomy)}
+    special = {name for name, _ in (*need.tried, *need.shunned_gpus)}
+    groups = {}
+    for bucket in fleet.buckets(spare):
+        if _admits_kind(fleet, need, next(iter(bucket.values()))):
+            nodes = [node for name, node in bucket.items() if name in allowed and _admits_this(fleet, need, node)]
+            if special:
+                groups |= {node: [node] for node in nodes if node.name in special}
+                nodes = [node for node in nodes if node.name not in special]
+            if nodes:
+                groups[nodes[0]] = nodes
+    return groups
+
+
+def are_enough(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> bool:
+    """Whether there are as many nodes as the job needs, and as near as it needs them."""
+    if not need.near:
+        return len(list(islice(nodes, need.nodes))) == need.nodes
+    return any(len(there) >= need.nodes for there in near_zones(fleet, need, nodes).values())
+
+
+def near_zones(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> dict[Zone, list[Node]]:
+    """The nodes by switch and by NVLink domain. A domain is of no use to a job without GPUs."""
+    return fleet.network.near_zones(nodes, by_nvlink=bool(gpus_needed(fleet, need).count))
 
 
 def admitting(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> Iterator[Node]:
@@ -71,7 +111,7 @@ def fits_when_idle(fleet: Fleet, need: Need, node: Node) -> bool:
 def can_run(fleet: Fleet, need: Need) -> bool:
     """Whether nodes that are in service now could run the job, once they have room."""
     fitting = (node for node in candidates(fleet, need) if fits_when_idle(fleet, need, node))
-    return len(list(islice(fitting, need.nodes))) == need.nodes
+    return are_enough(fleet, need, fitting)
 
 
 def room_on(fleet: Fleet, need: Need, node: Node) -> int:
@@ -113,7 +153,7 @@ def has_sound_hardware(fleet: Fleet, need: Need) -> bool:
         and node.chooser.choose(gpus, need.allowed_of(node.name, node.sound.intersection(pinned or node.sound)))
         is not None
     )
-    return len(list(islice(fitting, need.nodes))) == need.nodes
+    return are_enough(fleet, need, fitting)
 
 
 def nearest_miss(fleet: Fleet, need: Need) -> str | None:
@@ -149,11 +189,32 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
         engine = " and podman or Docker" if need.engine else ""
         return f"wants {need.nodes} nodes with {describe(gpus)}{engine} each; the fleet has {len(roomy)}"
     if need.nodes > 1 and gpus.count and not gpus.vendor:
-        vendors = {gpu.vendor for node in roomy for gpu in node.gpus.values()}
-        alike = max(sum(not node.chooser.miss(replace(gpus, vendor=vendor)) for node in roomy) for vendor in vendors)
-        if alike < need.nodes:
-            return f"wants {need.nodes} nodes with {describe(gpus)} each; the most of one vendor is {alike}"
-    return None
+        most_alike = max(map(len, _by_vendor(gpus, roomy)))
+        if most_alike < need.nodes:
+            return f"wants {need.nodes} nodes with {describe(gpus)} each; the most of one vendor is {most_alike}"
+    return _miss_of_near(fleet, need, roomy) if need.near else None
+
+
+def _by_vendor(gpus: GpuNeed, nodes: list[Node]) -> list[list[Node]]:
+    """For each vendor, the nodes that could meet the need with its GPUs."""
+    vendors = dict.fromkeys(gpu.vendor for node in nodes for gpu in node.gpus.values())
+    needs = [replace(gpus, vendor=vendor) for vendor in vendors]
+    return [[node for node in nodes if not node.chooser.miss(of_one)] for of_one in needs]
+
+
+def _miss_of_near(fleet: Fleet, need: Need, fitting: list[Node]) -> str | None:
+    """Why no switch or NVLink domain could ever hold the gang, or None if one could."""
+    gpus = gpus_needed(fleet, need)
+    pools = _by_vendor(gpus, fitting) if gpus.count and not gpus.vendor else [fitting]
+    sizes = [(len(there), zone) for pool in pools for zone, there in near_zones(fleet, need, pool).items()]
+    wanted = f"wants {need.nodes} nodes with {describe(gpus)} each, under one switch or in one NVLink domain (`near`)"
+    if not sizes:
+        return f"{wanted}; no node that fits has a place in the network: start the agents with --network"
+    most, zone = max(sizes, key=lambda pair: (pair[0], -pair[1].order))
+    if most >= need.nodes:
+        return None
+    unplaced = sum(not node.location.place for node in fitting) if zone.level != DOMAIN_LEVEL else 0
+    return f"{wanted}; the most is {most}, {zone}" + f" ({counted(unplaced, 'node')} had no --network)" * bool(unplaced)
 
 
 def has_labels(need: Need, node: Node) -> bool:

@@ -20,6 +20,8 @@ class Need(Struct, frozen=True, kw_only=True, cache_hash=True):
     gpus_optional: bool = False
     """True if the spec says nothing of GPUs, so that a fleet that has none may run it."""
     nodes: int = 1
+    near: bool = False
+    """True for a gang that must lie under one switch, or in one NVLink domain."""
     on: tuple[str, ...] = ()
     labels: tuple[tuple[str, str], ...] = ()
     engine: bool = False
@@ -85,6 +87,7 @@ def need_of(spec: JobSpec, params: Params, pin: Pin | None, allowed: AllowedGpus
         gpus=gpus,
         gpus_optional=count is None and gpus == GpuNeed(count=1),
         nodes=len(pin.nodes) if pin else resources.nodes,
+        near=resources.near and resources.nodes > 1 and not pin,
         on=() if pin else resources.on,
         labels=tuple(sorted(resources.labels.items())),
         engine=bool(spec.image),

@@ -1,15 +1,17 @@
 """Which waiting job starts next, and where."""
 
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 from itertools import count
 from operator import attrgetter, itemgetter
 
 from msgspec.structs import replace
 
-from benchfleet.server.placement import Choice, GpuNeed
-from benchfleet.server.scheduler import matching, reservations
+from benchfleet.server.placement import GpuNeed
+from benchfleet.server.scheduler import gangs, matching, reservations
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.fleet import Fleet, Node
+from benchfleet.server.scheduler.gangs import Placement
 from benchfleet.server.scheduler.jobs import Family, Job
 from benchfleet.server.scheduler.lineup import Lineup
 from benchfleet.server.scheduler.needs import Need
@@ -24,9 +26,6 @@ CELLS_COMPARED = 16
 """How far into its round a sweep looks for a cell that has not run on the GPUs that are free."""
 _NONE: frozenset[int] = frozenset()
 _RANK = itemgetter(0)
-
-Placement = list[tuple[Node, Choice]]
-"""The node and the GPUs of each rank of an attempt."""
 
 
 class Planner:
@@ -143,11 +142,14 @@ class Planner:
             # A reservation that was released in this round is offered in this order too.
             changed |= fleet.changed
         nodes: Iterable[Node]
-        if changed is None or need.nodes > 1 or len(changed) > MAX_NODES_TRIED_SINGLY:
+        alike: dict[Node, list[Node]] = {}
+        if need.nodes > 1:
+            nodes = alike = matching.alike(fleet, need, spare)
+        elif changed is None or len(changed) > MAX_NODES_TRIED_SINGLY:
             nodes = matching.candidates(fleet, need, spare)
         elif nodes := [node for node in changed.values() if node.spare >= spare]:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
-        if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), now)):
+        if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), alike, now)):
             line.ticket = None
             reservations.release(fleet, line)
             self._start(self._least_placed(line, placement), placement)
@@ -159,7 +161,9 @@ class Planner:
             line.ticket = next(self._counter)
         if need.pin and not set(line.reserved) <= set(need.pinned_nodes):
             reservations.release(fleet, line)
-        if not line.reserved and not need.is_small:
+        if not line.reserved and need.near:
+            gangs.reserve_near(fleet, self._queue, line, need, partial(_fit_for_group, fleet, line, need), now)
+        elif not line.reserved and not need.is_small:
             anywhere = changed is None or newly_blocked or need.nodes > 1
             offered = (
                 matching.candidates(fleet, need)
@@ -201,7 +205,9 @@ class Planner:
         peers = (job for job in later if job.submission is head.submission and job.repeat == head.repeat)
         return min((head, *(job for job in peers if not self._turns.collision(job.spots))), key=uses)
 
-    def _best(self, line: Line, need: Need, gpus: GpuNeed, nodes: Iterable[Node], now: float) -> Placement | None:
+    def _best(
+        self, line: Line, need: Need, gpus: GpuNeed, nodes: Iterable[Node], alike: dict[Node, list[Node]], now: float
+    ) -> Placement | None:
         tried = {name: frozenset(failed) for name, failed in need.tried} if need.tried else {}
         enough = OPTIONS_UNDER_BACKLOG if _fills_the_fleet(self._fleet, line, need) else None
         options = []
@@ -220,7 +226,13 @@ class Planner:
         if not options:
             return None
         options.sort(key=_RANK)
-        return [options[0][1]] if need.nodes == 1 else _gang([share for _, share in options], need.nodes)
+        if need.nodes > 1:
+            return gangs.place(self._fleet, need, [share for _, share in options], alike)
+        best, (node, choice) = options[0]
+        if node.is_idle and not enough and self._fleet.network.is_known:
+            equals = [share for rank, share in options if rank[:-1] == best[:-1] and share[0].is_idle]
+            node, choice = gangs.least_missed(self._fleet, need, equals)
+        return [(node, choice)]
 
 
 def _fills_the_fleet(fleet: Fleet, line: Line, need: Need) -> bool:
@@ -253,16 +265,3 @@ def _fit_for_group(fleet: Fleet, line: Line, need: Need, nodes: Iterable[Node]) 
         return all(matching.fits_when_idle(fleet, other, node) for other in needs)
 
     return filter(fits_all, nodes) if any(map(fits_all, matching.candidates(fleet, need))) else nodes
-
-
-def _gang(ranked: Placement, size: int) -> Placement | None:
-    """The best nodes of one model, or failing that of one vendor."""
-    for by_model in (True, False):
-        groups: dict[object, Placement] = {}
-        for node, choice in ranked:
-            vendor = node.gpus[choice.gpus[0]].vendor if choice.gpus else None
-            group = groups.setdefault((vendor, len(choice.gpus), choice.model if by_model else None), [])
-            group.append((node, choice))
-            if len(group) == size:
-                return group
-    return None

@@ -4,13 +4,13 @@ A set-up holds no GPU and no slot. The agent keeps it off the cores of running m
 have them all. So other people's jobs start beside it, until it has stood still for long and is given its turn.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import facts, matching
+from benchfleet.server.scheduler import facts, gangs, matching
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.fleet import Node
 from benchfleet.server.scheduler.jobs import Job, Submission
@@ -36,7 +36,8 @@ class SetupPlanner:
     def __init__(self, context: Context, line: Line, need: Need, changed: Iterable[Node] | None) -> None:
         """`need` has its `workspaces` set. `changed`, if given, has the only nodes that are worth a look."""
         self._context, self._state, self._fleet = context, context.state, context.state.fleet
-        self._line, self._need, self._changed = line, need, changed
+        self._is_placed_gang = need.near or (need.nodes > 1 and self._fleet.network.is_known)
+        self._line, self._need, self._changed = line, need, None if need.near else changed
         self._anywhere = replace(need, workspaces=frozenset())
         self._builds = line.head.builds
         self._efforts = [self._state.workspaces.effort(key) for key in self._builds]
@@ -51,8 +52,8 @@ class SetupPlanner:
         lacking = need.nodes - len(coming) - len(list(islice(ready, need.nodes)))
         if self._only_pulls:
             lacking = not any(effort.running for effort in self._efforts)
-        if lacking > 0:
-            for node in sorted(cold, key=self._preference)[:lacking]:
+        if chosen := self._to_start_with(lacking, coming, cold):
+            for node in chosen:
                 self._start(node)
         # Were each revision to keep to its own node, the nodes' difference would pass for the revisions'.
         elif self._may_spread() and len(self._line.head.submission.recipes) > len(self._builds):
@@ -74,10 +75,44 @@ class SetupPlanner:
         if line.limited and line.limited.spec.max_parallel:
             wanted = min(wanted, line.limited.spec.max_parallel - line.limited.family.running)
         wanted = wanted * self._need.nodes - sum(room(node) for node in self._coming() if not node.setup_stands_still)
-        for node in sorted(cold, key=self._preference):
-            if wanted > 0:
-                wanted -= room(node)
-                self._start(node)
+        for node in self._to_spread_to(cold) if wanted > 0 else ():
+            self._start(node)
+            if (wanted := wanted - room(node)) <= 0:
+                break
+
+    def _to_start_with(self, lacking: int, coming: list[Node], cold: list[Node]) -> list[Node]:
+        """The nodes on which to make a workspace that `lacking` more must have. For a gang they lie close together."""
+        fleet, need = self._fleet, self._need
+        if lacking <= 0 and not need.near:
+            return []
+        cold = sorted(cold, key=self._preference)
+        if self._only_pulls or not self._is_placed_gang:
+            return cold[: max(lacking, 0)]
+        have = self._ready() + coming
+        if matching.are_enough(fleet, need, have):
+            return []
+        room = partial(matching.room_on, fleet, need)
+        return (
+            gangs.to_build_on(fleet, need, list(filter(room, have)), list(filter(room, cold)))
+            or gangs.to_build_on(fleet, need, have, cold)
+            or ([] if need.near else cold[:lacking])
+        )
+
+    def _to_spread_to(self, cold: list[Node]) -> Iterator[Node]:
+        """The cold nodes that have room, the best first. For gangs, they come a whole gang's worth at a time."""
+        cold = sorted(cold, key=self._preference)
+        if self._is_placed_gang:
+            have = [node for node in self._ready() if matching.room_on(self._fleet, self._need, node)]
+            while chosen := gangs.to_build_on(self._fleet, self._need, have, cold):
+                yield from chosen
+                taken = set(chosen)
+                have, cold = [], [node for node in cold if node not in taken]
+        if not self._need.near:
+            yield from cold
+
+    def _ready(self) -> list[Node]:
+        groups = matching.alike(self._fleet, self._need).items()
+        return [node for first, nodes in groups if self._fits(first) for node in nodes]
 
     def _may_spread(self) -> bool:
         return not self._only_pulls and all(effort.may_spread for effort in self._efforts)

@@ -13,7 +13,7 @@ from benchfleet.server.scheduler.needs import Need
 from benchfleet.server.scheduler.planner import effective_need, ready_need
 from benchfleet.server.scheduler.queue import Line
 from benchfleet.server.scheduler.state import State
-from benchfleet.text.wording import first_few
+from benchfleet.text.wording import first_few, natural_order
 from benchfleet_proto.api import GpuState, GpuView, NodeState, NodeView
 from benchfleet_proto.messages import GpuLoad
 from benchfleet_proto.record import JobRecord, Reason, SetupRecord
@@ -93,13 +93,14 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
     gpus = matching.gpus_needed(fleet, need)
     text = f"it waits for {describe(gpus) if gpus.count else 'a free slot'}"
     text += f" on {' and '.join(need.pin.nodes)}" if need.pin else f" on each of {need.nodes} nodes" * (need.nodes > 1)
+    text += ", under one switch or in one NVLink domain (`near`)" if need.near else ""
     text += ", with nothing else on the node" if need.exclusive else ""
     text += ", larger than those that ran out of memory" if need.larger_than else ""
     text += f", away from {', '.join(sorted(need.shunned))}" if need.shunned else ""
     if need.time_wanted and (short := _too_short(fleet, need)):
         text += f"; its timeout of {format_duration(need.time_wanted)} outlasts {first_few(short, MAX_NODES_NAMED)}"
     if line.reserved:
-        return Reason("busy", f"{text}; it has reserved them on {', '.join(line.reserved)}")
+        return Reason("busy", f"{text}; it has reserved them on {_reserved_text(fleet, line)}")
     for node in matching.candidates(fleet, need):
         free = matching.eligible_gpus(need, node) - node.taken
         if node.reservation and node.reservation.line.jobs and node.has_room and node.chooser.choose(gpus, free):
@@ -112,6 +113,14 @@ def _too_short(fleet: Fleet, need: Need) -> list[str]:
     """The nodes that could start the job now, if they stayed for long enough."""
     nodes = matching.candidates(fleet, replace(need, time_wanted=0.0), matching.gpus_needed(fleet, need).count)
     return [node.name for node in nodes if not matching.has_time(fleet, need, node)]
+
+
+def _reserved_text(fleet: Fleet, line: Line) -> str:
+    names = ", ".join(sorted(line.reserved, key=natural_order))
+    if line.need.near:
+        zones = matching.near_zones(fleet, line.need, map(fleet.nodes.__getitem__, line.reserved))
+        return next((f"{names}, {zone}" for zone, there in zones.items() if len(there) == len(line.reserved)), names)
+    return names
 
 
 def _obstacles(fleet: Fleet, need: Need) -> str:
