@@ -8,11 +8,12 @@ from benchfleet.analysis import dimensions
 from benchfleet.analysis.cells import Cell, Series, shortfall
 from benchfleet.analysis.conditions import core_counts, disturbances_of
 from benchfleet.analysis.dimensions import HARDWARE, SUBMISSION, Dimension, KeyColumns, Tags
+from benchfleet.analysis.pair_blame import Blame
 from benchfleet.analysis.retries import count_retried, retry_causes
-from benchfleet.analysis.stragglers import Straggler, find_stragglers
+from benchfleet.analysis.stragglers import Straggler, find_slow_levels, find_stragglers
 from benchfleet.analysis.tables import Table, clipped, metric_title, quantity
 from benchfleet.text.terminal import terminal_width
-from benchfleet.text.wording import first_few
+from benchfleet.text.wording import counted, first_few
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import param_text
 
@@ -118,7 +119,7 @@ def csv_rows(entries: list[Entry]) -> Iterator[list[object]]:
 
 
 def straggler_lines(cells: Sequence[Cell]) -> list[str]:
-    """One line for each GPU or node that lags its peers, naming the metric in which it lags most."""
+    """One line for each GPU, node or switch that lags its peers, naming the metric in which it lags most."""
     places: dict[tuple[int | None, str], list[Straggler]] = {}
     for straggler in find_stragglers(cells):
         places.setdefault((straggler.cell.submission, straggler.place), []).append(straggler)
@@ -129,11 +130,24 @@ def straggler_lines(cells: Sequence[Cell]) -> list[str]:
         params = [(name, param_text(value)) for name, value in cell.params.items() if name not in ("node", "gpu")]
         what = " ".join([key.name, *(f"{name}={value}" for name, value in [*params, *key.labels])])
         values = f"{quantity(worst.series.median)} against {quantity(worst.peer_median)} {key.unit}".rstrip()
+        if worst.pairs:
+            values += f", in {counted(len(worst.pairs), 'pair')}" if worst.is_switch else ", with its best partner"
         where = f", on {cell.hardware}" * bool(cell.hardware.gpus) + f", in @{cell.submission}" * several
         more = f"; it is also behind in {len(others)} more" if others else ""
-        lines.append(f"straggler: {worst} in {clipped(what)} ({values}{where}){more}")
+        detail = f", in @{cell.submission}" * several if worst.failure else f" in {clipped(what)} ({values}{where})"
+        lines.append(f"straggler: {worst}{detail}{more}")
     rest = len(places) - len(lines)
-    return lines + [f"and {rest} more stragglers; `results --json` marks them all"] * bool(rest)
+    lines += [f"and {rest} more stragglers; `results --json` marks them all"] * bool(rest)
+    levels = {blame.place: (blame, series) for blame, series in find_slow_levels(cells)}
+    return lines + [level_line(blame, series.key.name, series.key.unit) for blame, series in levels.values()]
+
+
+def level_line(blame: Blame, metric: str, unit: str) -> str:
+    values = f"{quantity(blame.value)} against {quantity(blame.usual)} {unit}".rstrip()
+    return (
+        f"pairs across {blame.place or 'the top of the network'} are {abs(blame.value / blame.usual - 1):.0%} worse in "
+        f"{clipped(metric)} than nearer pairs ({values}); the switches there are slow, or oversubscribed by design"
+    )
 
 
 def _csv_counts(cell: Cell) -> list[object]:

@@ -74,7 +74,11 @@ class Row(Struct, frozen=True, kw_only=True):
 
 
 def rows_of(cells: list[Cell]) -> Iterator[Row]:
-    behind = {straggler.series: str(straggler) for straggler in find_stragglers(cells)}
+    behind = {
+        (cell, None if straggler.failure else straggler.series.key): str(straggler)
+        for straggler in find_stragglers(cells)
+        for cell in straggler.pairs or [straggler.cell]
+    }
     for cell in cells:
         shared = _shared_environment(cell.launches)
         blank = Row(
@@ -91,9 +95,9 @@ def rows_of(cells: list[Cell]) -> Iterator[Row]:
             runs=[_run(record, shared) for record in cell.records],
         )
         if not cell.series:
-            yield blank
+            yield replace(blank, straggler=behind.get((cell, None)))
         for series in cell.series.values():
-            yield replace(_with_series(blank, cell, series), straggler=behind.get(series))
+            yield replace(_with_series(blank, cell, series), straggler=behind.get((cell, series.key)))
 
 
 def records_of(rows: Iterable[Row]) -> list[JobRecord]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 ALPHA = 0.05
+MAD_TO_STDEV = 1.4826
+"""Turns the median distance from the middle into a standard deviation, for normal noise."""
 
 
 def mean_and_stdev(values: list[float]) -> tuple[float, float]:
