@@ -61,7 +61,7 @@ def alike(fleet: Fleet, need: Need, spare: int | None = None) -> dict[Node, list
         roomy = (node for node in allowed.values() if spare is None or node.spare >= spare)
         return {node: [node] for node in admitting(fleet, need, roomy)}
     special = {name for name, _ in (*need.tried, *need.shunned_gpus)}
-    groups = {}
+    groups: dict[Node, list[Node]] = {}
     for bucket in fleet.buckets(spare):
         if _admits_kind(fleet, need, next(iter(bucket.values()))):
             nodes = [node for name, node in bucket.items() if name in allowed and _admits_this(fleet, need, node)]
