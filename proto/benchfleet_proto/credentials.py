@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.logins import UserRole
 from benchfleet_proto.text import parse_toml, read_text
 
 MAX_BYTES = 2**20
@@ -22,6 +23,10 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     """The server's URLs, which are used when no other is named."""
     node: str | None = None
     """The only node that an agent's credentials can speak as."""
+    owner: str | None = None
+    """The only user that a person's credentials can speak as."""
+    role: UserRole | None = None
+    """That user's role when the file was written. It is only where the client starts: the server decides."""
     user: str | None = None
     password: str | None = None
     token: str | None = None
@@ -100,6 +105,8 @@ def _problem(credentials: Credentials, keys: list[str]) -> str | None:
         return f"have the unknown key {unknown[0]!r}; the keys are {', '.join(known)}"
     if (credentials.user is None) != (credentials.password is None):
         return "need both `user` and `password`"
+    if credentials.role and not credentials.owner:
+        return "have a `role`, and so need the user's name in `owner`"
     if credentials.nkey_seed is not None and not re.fullmatch(_SEED, credentials.nkey_seed.strip()):
         return "have an `nkey_seed` that is no user's seed, which is SU and 56 more characters"
     return None

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 from urllib.parse import quote, unquote
 
 from benchfleet_proto import subjects
-from benchfleet_proto.errors import InputError
+from benchfleet_proto.errors import AccessError, InputError
 
 UserRole = Literal["viewer", "operator", "admin"]
 USER_ROLES: tuple[UserRole, ...] = get_args(UserRole)
@@ -35,8 +35,16 @@ class Caller(NamedTuple):
         """The prefix of the subjects on which it is answered."""
         return f"{subjects.USER_INBOX}.{user_token(self.name)}" if self.name else subjects.OPERATOR_INBOX
 
-    def has_role(self, least: UserRole) -> bool:
-        return USER_ROLES.index(self.role) >= USER_ROLES.index(least)
+    @property
+    def relay(self) -> str:
+        """The prefix under which it asks the controller to make a JetStream call for it."""
+        return f"{subjects.RELAY}.{user_token(self.name or '')}"
+
+    def check_role(self, least: UserRole, action: str) -> None:
+        """Raise `AccessError` if the caller's role is lower. `action` is like "cancel jobs"."""
+        if USER_ROLES.index(self.role) < USER_ROLES.index(least):
+            allowed = "an admin" if least == "admin" else "an operator or an admin"
+            raise AccessError(f"{self.name} has the role {self.role}, and only {allowed} may {action}")
 
     def check_owns(self, what: str, owner: str) -> None:
         """Raise `InputError` unless the caller is that owner or an admin. `what` is like "job 17"."""
@@ -45,6 +53,10 @@ class Caller(NamedTuple):
                 f"{what} belongs to {owner}, and {self.name} is not an admin, so nothing was changed; "
                 "name only your own, or ask its owner or an admin"
             )
+
+
+SUBSCRIBER = Caller("viewer", "subscriber")
+"""The shared subscriber's login. It may send no request, and no user can have its name."""
 
 
 def user_token(name: str) -> str:

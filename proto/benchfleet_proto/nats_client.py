@@ -43,6 +43,8 @@ class NatsClient(Client):
         super().__init__()
         self.gather_seconds: Callable[[int], float] | None = None
         """Given the number of messages in a small read, how long to wait so that the next read brings a batch."""
+        self.route: Callable[[str], str] | None = None
+        """Given a subject, the one to publish on in its place."""
         self._ps = _Parser(self)
 
     @property
@@ -53,6 +55,15 @@ class NatsClient(Client):
     def _transport(self, made: Transport | None) -> None:
         """nats-py makes a transport for each connection, and offers no other place to put ours in."""
         self._own_transport = _Transport() if type(made) is TcpTransport else made  # type: ignore[no-untyped-call]
+
+    async def publish(self, subject: str, *arguments: Any, **named: Any) -> None:
+        await super().publish(self.route(subject) if self.route else subject, *arguments, **named)
+
+    def time_out_requests(self) -> None:
+        """End the wait of every request now. One that the server has denied would get no answer."""
+        for answer in list(self._resp_map.values()):
+            if not answer.done():
+                answer.set_exception(TimeoutError())
 
     def drop_socket(self) -> None:
         if socket := self._socket():

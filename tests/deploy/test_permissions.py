@@ -6,6 +6,7 @@ import pytest
 from nats.js.api import AckPolicy, ConsumerConfig
 
 from benchfleet_proto import subjects
+from benchfleet_proto.logins import SUBSCRIBER, Caller
 from benchfleet_proto.subjects import JOURNAL_STREAM, LOGS_STREAM, RESULTS_STREAM
 from tests.support.broker import nats_server_path, new_nats_server_path
 from tests.support.fleet import SecuredFleet
@@ -13,11 +14,16 @@ from tests.support.waiting import eventually
 
 OTHER = "gpu2.example.org"
 TOKEN = "ab" * 8
+ANN, VERA = Caller("operator", "ann"), Caller("viewer", "vera")
+OVERHEARING = [">", f"{subjects.USER_INBOX}.*.>", f"{subjects.OPERATOR_INBOX}.>", f"{subjects.API}.>"]
 
 
 @pytest.fixture(scope="module", params=[nats_server_path, new_nats_server_path], ids=["usual", "new"])
 def fleet(request, tmp_path_factory):
     with SecuredFleet(tmp_path_factory.mktemp("roles") / "fleet", binary=request.param()) as fleet:
+        for name, role in (("ann", "operator"), ("ann.lee", "operator"), ("vera", "viewer"), ("ada", "admin")):
+            fleet.init("--user", name, "--role", role)
+        fleet.reload()
         yield fleet
 
 
@@ -50,6 +56,7 @@ FORBIDDEN = {
             *(f"{subjects.API}.Submit", subjects.orders("gpu1"), subjects.result("a", "succeeded")),
             *(f"$JS.API.CONSUMER.CREATE.{RESULTS_STREAM}", f"$JS.API.CONSUMER.CREATE.{RESULTS_STREAM}.mine"),
             f"$JS.API.CONSUMER.DURABLE.CREATE.{RESULTS_STREAM}.mine",
+            *(SUBSCRIBER.requests, f"{SUBSCRIBER.relay}.$JS.API.CONSUMER.CREATE.{LOGS_STREAM}.reader-{TOKEN}"),
             *(f"$JS.API.CONSUMER.DELETE.{RESULTS_STREAM}.other", f"$JS.API.CONSUMER.MSG.NEXT.{LOGS_STREAM}.other"),
         ],
         "subscribe": [f"{subjects.API}.>", f"{subjects.LOGS}.>", f"{subjects.OPERATOR_INBOX}.>", "benchfleet.>"],
@@ -57,10 +64,32 @@ FORBIDDEN = {
     "operator": {
         "publish": [
             *(subjects.orders("gpu1"), subjects.beats("gpu1"), subjects.JOURNAL, subjects.result("a", "failed")),
-            *(f"$JS.API.STREAM.DELETE.{RESULTS_STREAM}", f"$JS.API.STREAM.PURGE.{LOGS_STREAM}"),
-            *(f"$JS.API.CONSUMER.CREATE.{JOURNAL_STREAM}", f"$KV.{subjects.LEASE_BUCKET}.leader"),
+            *(f"$KV.{subjects.LEASE_BUCKET}.leader", ANN.requests),
         ],
-        "subscribe": [f"{subjects.API}.>", f"{subjects.ORDERS}.>", f"{subjects.CONTROLLER_INBOX}.>"],
+        "subscribe": [f"{subjects.API}.>", f"{subjects.ORDERS}.>", f"{subjects.CONTROLLER_INBOX}.>", f"{ANN.inbox}.>"],
+    },
+    "ada": {
+        "publish": [subjects.REQUESTS, Caller("admin", "ann").requests, subjects.orders("gpu1"), subjects.JOURNAL],
+        "subscribe": [f"{ANN.inbox}.>", *OVERHEARING],
+    },
+    "ann": {
+        "publish": [
+            *(subjects.REQUESTS, Caller("admin", "ann").requests, Caller("operator", "ann.lee").requests),
+            *(f"{ANN.requests}.lee", f"{VERA.relay}.$JS.API.INFO", f"{subjects.RESTORE}.a", subjects.JOURNAL),
+            *(subjects.result("a", "failed"), subjects.log("gpu1", TOKEN), subjects.accepted("a")),
+            *(f"$JS.API.STREAM.{verb}.{RESULTS_STREAM}" for verb in ("DELETE", "PURGE", "UPDATE", "MSG.DELETE")),
+            *(f"$JS.API.CONSUMER.CREATE.{JOURNAL_STREAM}", f"$JS.API.STREAM.MSG.GET.{subjects.SPECS_STREAM}"),
+        ],
+        "subscribe": [f"{Caller(name='ann.lee').inbox}.>", *OVERHEARING],
+    },
+    "vera": {
+        "publish": [
+            *(subjects.REQUESTS, Caller("operator", "vera").requests, f"{ANN.relay}.$JS.API.INFO"),
+            *(subjects.file("0" * 64, 0), subjects.log(subjects.IMPORTED_NODE, TOKEN), "$JS.API.INFO"),
+            *(f"$JS.API.CONSUMER.{verb}.{RESULTS_STREAM}.other" for verb in ("CREATE", "DELETE", "MSG.NEXT")),
+            *(f"$JS.ACK.{RESULTS_STREAM}.other.1.1.1.1.0", f"$JS.API.CONSUMER.CREATE.{LOGS_STREAM}.mine"),
+        ],
+        "subscribe": [f"{ANN.inbox}.>", "_INBOX.>", *OVERHEARING],
     },
     "controller": {"publish": ["elsewhere"], "subscribe": ["_INBOX.>"]},
 }

@@ -13,6 +13,7 @@ from benchfleet.cli.main import main
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.credentials import read_credentials
+from benchfleet_proto.logins import Caller
 from tests.support.broker import new_nats_server_path
 from tests.support.waiting import until
 
@@ -65,14 +66,16 @@ class SecuredFleet:
         until(lambda: sum(log.count("Reloaded server configuration") for log in self.logs()) > before)
 
     def creds(self, who):
-        """The file of a role or a node."""
+        """The file of a shared login, a user or a node."""
+        if (personal := self.folder / "users" / f"{who}.toml").exists():
+            return personal
         return self.paths["creds"].get(who) or self.folder / "nodes" / f"{who}.toml"
 
     @contextlib.asynccontextmanager
     async def connect(self, who):
         inboxes = {"controller": subjects.CONTROLLER_INBOX, "operator": subjects.OPERATOR_INBOX, "subscriber": "_INBOX"}
         credentials = read_credentials(self.creds(who))
-        inbox = inboxes.get(who) or subjects.node_inbox(who)
+        inbox = Caller(name=who).inbox if credentials.owner else inboxes.get(who) or subjects.node_inbox(who)
         connection = Connection(credentials.server, credentials, name=who, inbox_prefix=inbox)
         await connection.open()
         try:

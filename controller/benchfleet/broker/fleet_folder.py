@@ -11,6 +11,7 @@ import msgspec
 
 from benchfleet.broker.config_text import as_json, authorization_settings, credentials_text, jetstream_settings
 from benchfleet.broker.fleet import Fleet
+from benchfleet.broker.roles import User
 from benchfleet.broker.store import holds_streams, make_private
 from benchfleet.plumbing.private_files import locked, private_folder, write_private
 from benchfleet_proto.errors import InputError
@@ -33,6 +34,15 @@ class FleetFolder:
 
     def node_credentials(self, node: str) -> Path:
         return self.path / "nodes" / f"{node}.toml"
+
+    def user_credentials(self, person: str) -> Path:
+        return self.path / "users" / f"{person}.toml"
+
+    def logins(self) -> str | None:
+        """The servers' list of logins and their permissions, as it was last written."""
+        with contextlib.suppress(OSError):
+            return (self.nats / "users.conf").read_text(errors="replace")
+        return None
 
     def configs(self, fleet: Fleet) -> list[Path]:
         """The path of each server's configuration file, in the servers' order."""
@@ -75,11 +85,16 @@ class FleetFolder:
         """Lock the folder, yield the fleet, and write its files again. Nothing is written if the body raises."""
         with self._explaining_file_errors(), locked(self.path / ".lock"):
             fleet = self.read()
-            before = set(fleet.nodes)
+            before = set(map(self._file_of, fleet.users))
             yield fleet
             self._write(fleet)
-            for node in before - set(fleet.nodes):
-                self.node_credentials(node).unlink(missing_ok=True)
+            for path in before.difference(map(self._file_of, fleet.users)):
+                path.unlink(missing_ok=True)
+
+    def _file_of(self, user: User) -> Path:
+        if user.person:
+            return self.user_credentials(user.person)
+        return self.node_credentials(user.node) if user.node else self.credentials(user.role)
 
     def _folder_in_settings(self, fleet: Fleet) -> str | None:
         """Where the folder was when release 0.2 wrote it, which only the path of the servers' certificate shows."""
@@ -104,9 +119,8 @@ class FleetFolder:
         if not (self.nats / "site.conf").exists():
             files[self.nats / "site.conf"] = "# Your own nats-server settings. `benchfleet init` leaves them alone.\n"
         for user in fleet.users:
-            path = self.node_credentials(user.node) if user.node else self.credentials(user.role)
-            files[path] = credentials_text(user.credentials(fleet.url, fleet.authority.certificate))
-        for name in (".", "nats", "credentials", "nodes"):
+            files[self._file_of(user)] = credentials_text(user.credentials(fleet.url, fleet.authority.certificate))
+        for name in (".", "nats", "credentials", "nodes", "users"):
             private_folder(self.path / name)
         for path, text in files.items():
             if not path.exists() or path.read_bytes() != text.encode() or path.stat().st_mode & 0o077:

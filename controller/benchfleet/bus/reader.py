@@ -36,6 +36,12 @@ class Stored(msgspec.Struct, gc=False):
     headers: dict[str, str] | None = None
 
 
+def delivery_numbers(reply: str) -> list[int]:
+    """From a delivery's reply subject: its number in the stream and in the consumer, its time, and how many follow."""
+    tokens = reply.split(".")
+    return list(map(int, tokens[5:9] if len(tokens) == 9 else tokens[7:11]))
+
+
 class StreamReader:
     """Reads a stream in order. When in doubt it makes a new consumer, which starts after the last message read."""
 
@@ -111,8 +117,7 @@ class StreamReader:
     def _accept(self, message: Message, messages: list[Stored]) -> bool:
         if not message.reply:
             return self._accept_status(message.headers or {})
-        tokens = message.reply.split(".")
-        seq, delivered, nanoseconds, pending = map(int, tokens[5:9] if len(tokens) == 9 else tokens[7:11])
+        seq, delivered, nanoseconds, pending = delivery_numbers(message.reply)
         if delivered != self._delivered + 1:
             return False
         self._delivered, self._asked = delivered, self._asked and self._asked - 1

@@ -37,6 +37,7 @@ COMMANDS = {
         "artifacts": "save the files that jobs brought back",
         "why": "explain why a job waits, where it went, and why it was retried or not",
         "events": "follow the cluster's events",
+        "subscribe": "print each result once, going on from where the last run stopped",
     },
     "Study results": {
         "results": "print metrics with their repeats grouped, and name stragglers",

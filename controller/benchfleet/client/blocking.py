@@ -101,6 +101,8 @@ class Client:
     restore = _blocking(AsyncClient.restore)
     status = _blocking(AsyncClient.status)
     events = _iterating(AsyncClient.events)
+    subscribe = _iterating(AsyncClient.subscribe)
+    create_consumer = _blocking(AsyncClient.create_consumer)
 
     def _serve(self, runner: asyncio.Runner) -> None:
         async def until_closed() -> None:

@@ -14,8 +14,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from benchfleet.client.cluster_address import ClusterAddress, find_cluster
+from benchfleet.client.login import Login
 from benchfleet.local.cluster import LocalCluster
-from benchfleet_proto import api, subjects
+from benchfleet_proto import api
 from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.errors import AccessError, InputError, UnreachableError
 from benchfleet_proto.record import JobRecord
@@ -42,6 +43,7 @@ class Channel:
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self.cluster: ClusterAddress | None = None
+        self.login = Login(None)
 
     async def connect(self) -> Connection:
         async with self._connecting:
@@ -50,12 +52,15 @@ class Channel:
                 if cluster.local and LocalCluster().is_outdated():
                     self._notice("restarting the local cluster as this release of benchfleet; its jobs go on")
                     await asyncio.to_thread(LocalCluster().up)
+                self.login = Login(cluster.credentials)
                 connection = Connection(
                     cluster.servers,
                     cluster.credentials,
                     name="benchfleet client",
-                    inbox_prefix=subjects.OPERATOR_INBOX,
+                    inbox_prefix=self.login.caller.inbox,
                 )
+                connection.nats.route = self.login.route
+                connection.on_error = self._note_error
                 await connection.open()
                 self._connection = connection
             return self._connection
@@ -86,7 +91,8 @@ class Channel:
                 raise InputError(f"the request takes {format_size(len(body))}, more than a message holds; split it")
             try:
                 if connection.nats.is_connected:
-                    message = await connection.nats.request(subjects.REQUESTS, body, timeout=timeout)
+                    message = await connection.nats.request(self.login.caller.requests, body, timeout=timeout)
+                    self.login.note_answer()
                     break
             except nats.errors.NoRespondersError:
                 pass
@@ -119,7 +125,24 @@ class Channel:
             raise self._connection.refusal
         if self._connection and (denied := self._connection.denied):
             self._connection.denied = None
-            raise AccessError(f"these credentials are not allowed to do that ({denied}); use an operator's")
+            raise self.login.refusal(denied)
+
+    async def check_is_admin(self, action: str) -> None:
+        """Raise `AccessError` unless the login is an admin's. The broker tells, so no controller need run."""
+        nats, tried = await self.nats(), None
+        while self.login.caller.name and tried != self.login.caller:
+            tried = self.login.caller
+            with contextlib.suppress(*BUS_ERRORS):
+                await nats.request(tried.requests, msgspec.json.encode(api.GetStatus()), FIRST_TIMEOUT_SECONDS)
+            self.check_access()
+        self.login.caller.check_role("admin", action)
+
+    def _note_error(self, error: Exception) -> None:
+        """The broker answers a denied request only with an error on the connection, so stop waiting for more."""
+        if (connection := self._connection) and connection.denied == str(error):
+            if self.login.tries_another_role(connection.denied):
+                connection.denied = None
+            connection.nats.time_out_requests()
 
     @contextlib.asynccontextmanager
     async def listening(self, subject: str, receive: Callable[[Msg], None]) -> AsyncIterator[None]:

@@ -1,6 +1,7 @@
 """The part of `AsyncClient` that connects, and that looks after the fleet. The rest of it deals with jobs."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -13,9 +14,11 @@ from benchfleet.client.origin import current_owner
 from benchfleet.local.cluster import LocalCluster
 from benchfleet_proto import api, subjects
 from benchfleet_proto.messages import MALFORMED
+from benchfleet_proto.record import JobRecord
 
 if TYPE_CHECKING:
     from benchfleet.client.backups.file import Backup
+    from benchfleet.client.subscribing import Consumer
 
 
 class FleetClient:
@@ -27,8 +30,9 @@ class FleetClient:
         owner: str | None = None,
         notice: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self.owner = owner or current_owner()
-        self._is_local = named_cluster(server, creds) is None
+        named = named_cluster(server, creds)
+        self.owner = (named and named.credentials and named.credentials.owner) or owner or current_owner()
+        self._is_local = named is None
         self._local_is_up = False
         self._notice = notice
         self._channel = Channel(server, creds, notice)
@@ -77,6 +81,23 @@ class FleetClient:
             except MALFORMED:
                 continue
             yield event
+
+    async def subscribe(self, consumer: str, name: str | None = None) -> AsyncIterator[JobRecord]:
+        """Yield the results that a durable consumer has not had yet, for ever. A new one starts from the first.
+
+        A result counts as handled once the loop asks for the next, so the one at which a loop ends comes again.
+        """
+        from benchfleet.client.subscribing import Subscription
+
+        async with contextlib.aclosing(Subscription(self._channel, consumer, name, self._notice).results()) as results:
+            async for record in results:
+                yield record
+
+    async def create_consumer(self, consumer: str, name: str | None = None) -> "Consumer":
+        """Make the durable consumer that `subscribe` would, for another program to read. It may exist already."""
+        from benchfleet.client.subscribing import Subscription
+
+        return await Subscription(self._channel, consumer, name, self._notice).create()
 
     async def backup(self, path: str | Path) -> "Backup":
         """Save the running cluster in a new file. Given a folder, it names the file by the time."""

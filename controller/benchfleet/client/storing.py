@@ -21,15 +21,16 @@ T = TypeVar("T")
 
 async def put(channel: Channel, subject: str, data: bytes) -> None:
     """Store one message in its stream. Raises `JetStreamError` if the broker refuses."""
-    await _patiently(channel, lambda nats: jetstream.append(nats, subject, data, {}))
+    await patiently(channel, lambda nats: jetstream.append(nats, subject, data, {}))
 
 
 async def get(channel: Channel, stream: str, subject: str) -> bytes | None:
-    found = await _patiently(channel, lambda nats: jetstream.get_message(nats, stream, last_by_subj=subject))
+    found = await patiently(channel, lambda nats: jetstream.get_message(nats, stream, last_by_subj=subject))
     return found.data if found else None
 
 
-async def _patiently(channel: Channel, call: Callable[[Client], Awaitable[T]]) -> T:
+async def patiently(channel: Channel, call: Callable[[Client], Awaitable[T]]) -> T:
+    """Make a JetStream call, again and again while the broker is away or starting."""
     deadline = time.monotonic() + OUTAGE_SECONDS
     while True:
         nats, problem = await channel.nats(), "the connection is lost"

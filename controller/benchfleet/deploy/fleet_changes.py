@@ -38,7 +38,7 @@ def change_servers(
         earlier = fleet.url
         fleet.move_to(servers)
         changes.append(f"it was at {earlier}. Its passwords and its store are the same, but credentials hold the name:")
-        changes.append(f"  hand the files in {folder.path}/credentials and {folder.path}/nodes out again,")
+        changes.append(f"  hand the files in {folder.path}/credentials, users and nodes out again,")
         changes.append("  and restart the controller and the agents; jobs go on")
     return changes
 

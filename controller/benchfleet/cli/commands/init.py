@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import socket
+import unicodedata
 from pathlib import Path
 
 from benchfleet.broker import binary as nats_binary
@@ -18,13 +19,16 @@ from benchfleet.local.cluster import default_home
 from benchfleet.plumbing.disk import nearest_existing
 from benchfleet.text.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError, UnreachableError
+from benchfleet_proto.logins import USER_ROLES, UserRole
 from benchfleet_proto.units import MIB, format_size, parse_size
 
 EXAMPLES = [
     "benchfleet init fleet --host head.example.org --node gpu1 --node gpu2",
     "benchfleet init fleet --host 10.0.0.1,10.0.0.2,10.0.0.3      # three servers",
     "benchfleet init fleet --node gpu3                            # add a node",
-    "benchfleet init fleet --revoke gpu1",
+    "benchfleet init fleet --user ann,bob                         # logins of their own",
+    "benchfleet init fleet --user carol --role admin",
+    "benchfleet init fleet --revoke gpu1,bob",
     "benchfleet init /srv/fleet --host new-head.example.org       # after a move",
 ]
 
@@ -36,10 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, text in [
         ("--host", "HOST[:PORT]", "where nodes reach nats-server: one, or three (default: this host's name)"),
         ("--node", "NAME", "write credentials for this node"),
-        ("--revoke", "NAME", "withdraw this node's credentials; with --node too, replace them"),
+        ("--user", "NAME", "write credentials for this person, or change their role"),
+        ("--revoke", "NAME", "withdraw this node's or user's credentials; with --node or --user too, replace them"),
     ]:
         parser.add_argument(flag, action="extend", type=_listed, default=[], metavar=metavar, help=text)
-    parser.add_argument("--rotate", action="append", default=[], choices=STAFF_ROLES, help="give a role a new password")
+    parser.add_argument(
+        "--role",
+        action="append",
+        default=[],
+        type=str.lower,
+        choices=USER_ROLES,
+        help="of each --user: a viewer changes nothing, an operator (the default) their own jobs, an admin anything",
+    )
+    parser.add_argument(
+        "--rotate", action="append", default=[], choices=STAFF_ROLES, help="give a shared login a new password"
+    )
     parser.add_argument("--renew", action="store_true", help="give the servers a new certificate")
     parser.add_argument("--store-dir", type=Path, metavar="DIR", help="where the servers keep their data")
     parser.add_argument(
@@ -58,7 +73,7 @@ def main(args: argparse.Namespace) -> int:
         installed = nats_binary.find_nats_server(default_home())
     except UnreachableError as error:
         installed, lack = None, str(error)
-    is_new = not folder.exists()
+    is_new, logins = not folder.exists(), folder.logins()
     fleet, changes = (_create(folder, args, installed), []) if is_new else _change(folder, args, installed)
     if args.json:
         print_json(
@@ -67,10 +82,15 @@ def main(args: argparse.Namespace) -> int:
                 "nats_configs": list(map(str, folder.configs(fleet))),
                 "creds": {role: str(folder.credentials(role)) for role in STAFF_ROLES},
                 "nodes": {node: str(folder.node_credentials(node)) for node in fleet.nodes},
+                "users": {name: str(folder.user_credentials(name)) for name in fleet.people},
+                "roles": {name: user.role for name, user in fleet.people.items()},
             }
         )
     else:
-        lines = _first_steps(folder, fleet, installed) if is_new else _next_steps(folder, fleet, args, changes)
+        if is_new:
+            lines = _first_steps(folder, fleet, installed)
+        else:
+            lines = _next_steps(folder, fleet, args, changes, logins_changed=folder.logins() != logins)
         print("\n".join(map(printable, lines)))
     for change in changes if args.json else ():
         say(change)
@@ -103,6 +123,7 @@ def _create(folder: FleetFolder, args: argparse.Namespace, installed: NatsServer
     fleet = Fleet.new(servers, store, size, _version(args.nats_version, len(servers)) or default)
     fleet.store_is_chosen = bool(args.store_dir)
     fleet.add_nodes(args.node)
+    fleet.change_people(args.user, _role(args), revoked=[])
     folder.create(fleet)
     return fleet
 
@@ -119,12 +140,21 @@ def _change(folder: FleetFolder, args: argparse.Namespace, installed: NatsServer
             version=_version(args.nats_version, len(fleet.servers)),
             installed=installed,
         )
-        fleet.revoke_nodes(args.revoke)
+        fleet.revoke_nodes(fleet.nodes_among(args.revoke))
+        fleet.change_people(args.user, _role(args), args.revoke)
         fleet.add_nodes(args.node)
         fleet.rotate(args.rotate)
         if args.renew:
             fleet.renew_certificate()
     return fleet, changes
+
+
+def _role(args: argparse.Namespace) -> UserRole | None:
+    if args.role and not args.user:
+        raise InputError("--role needs --user NAME")
+    if len(set(args.role)) > 1:
+        raise InputError("--role is for every --user of the command; run `init` once for each role")
+    return next(iter(args.role), None)
 
 
 def _version(text: str | None, servers: int) -> nats_binary.Version | None:
@@ -154,12 +184,17 @@ def _first_steps(folder: FleetFolder, fleet: Fleet, installed: NatsServer | None
         "add a node:",
         _command("benchfleet", "init", folder.path, "--node", "NAME"),
     ]
-    return [*lines, "then:", _command("benchfleet", "doctor", "--creds", folder.credentials("operator"))]
+    lines += ["then:", _command("benchfleet", "doctor", "--creds", folder.credentials("operator"))]
+    return lines + (_user_steps(folder, fleet, list(fleet.people)) or ["--user NAME gives a person their own login"])
 
 
-def _next_steps(folder: FleetFolder, fleet: Fleet, args: argparse.Namespace, changes: list[str]) -> list[str]:
-    lines = [f"the fleet at {fleet.url} has {len(fleet.nodes)} node(s)", *changes]
-    if changes or args.node or args.revoke or args.rotate or args.renew:
+def _next_steps(
+    folder: FleetFolder, fleet: Fleet, args: argparse.Namespace, changes: list[str], *, logins_changed: bool
+) -> list[str]:
+    lines = [f"the fleet at {fleet.url} has {len(fleet.nodes)} node(s) and {len(fleet.people)} user(s)"]
+    lines += [f"  {role}s: {', '.join(names)}" for role in USER_ROLES if (names := _having(fleet, role))]
+    lines += changes
+    if changes or logins_changed or args.node or args.user or args.renew:
         verb = "restart" if changes else "reload"
         lines.append(f"NOT IN FORCE until you {verb} nats-server:")
         if len(fleet.servers) > 1:
@@ -168,7 +203,20 @@ def _next_steps(folder: FleetFolder, fleet: Fleet, args: argparse.Namespace, cha
             f"  systemctl {verb} benchfleet-nats" + ("    # or: kill -HUP its pid" if verb == "reload" else "")
         )
     lines += [f"hand {folder.credentials(role)} out again" for role in args.rotate]
-    return lines + _node_steps(folder, args.node)
+    return lines + _node_steps(folder, args.node) + _user_steps(folder, fleet, args.user)
+
+
+def _having(fleet: Fleet, role: UserRole) -> list[str]:
+    return sorted(name for name, user in fleet.people.items() if user.role == role)
+
+
+def _user_steps(folder: FleetFolder, fleet: Fleet, names: list[str]) -> list[str]:
+    given = {unicodedata.normalize("NFC", name) for name in names}
+    return [
+        f"give {folder.user_credentials(name)} to {name} ({user.role}), for BENCHFLEET_CREDS or --creds"
+        for name, user in fleet.people.items()
+        if name in given
+    ]
 
 
 def _node_steps(folder: FleetFolder, nodes: list[str]) -> list[str]:

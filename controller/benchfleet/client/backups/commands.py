@@ -17,6 +17,7 @@ from benchfleet_proto.errors import BenchfleetError, UnreachableError
 
 async def back_up(channel: Channel, path: str | Path) -> Backup:
     file = place_for_backup(path)
+    await channel.check_is_admin("back the cluster up")
     with _explaining_broker_errors(channel, "nothing was saved; run `backup` again"):
         return await save(await channel.nats(), file)
 
@@ -27,6 +28,7 @@ async def restore_from(channel: Channel, path: str | Path, is_local: bool, notic
     if was_down := is_local and local.url_and_creds() is None:
         await asyncio.to_thread(local.up_broker)
     try:
+        await channel.check_is_admin("restore a backup")
         with _explaining_broker_errors(channel, "run `restore` again to complete it"):
             await restore(channel, head, backup, notice)
     except BenchfleetError:

@@ -8,6 +8,7 @@ from pathlib import Path
 import benchfleet
 from benchfleet.broker.fleet_folder import FleetFolder
 from benchfleet.client.cluster_address import ClusterAddress
+from benchfleet.client.login import Login
 from benchfleet.deploy.doctor.broker import check_credentials_file, check_sync, greet
 from benchfleet.deploy.doctor.finding import Finding, error_finding
 from benchfleet.deploy.doctor.folder import check_folder
@@ -47,19 +48,20 @@ class ClusterCheck:
             return
         yield check_sync(greetings, self._nats_config, ours=self._is_ours)
 
-        connection = Connection(self._servers, self._credentials, name="doctor", inbox_prefix=subjects.OPERATOR_INBOX)
+        login = Login(self._credentials)
+        connection = Connection(self._servers, self._credentials, name="doctor", inbox_prefix=login.caller.inbox)
+        connection.nats.route = login.route
         try:
             await connection.open()
         except UnreachableError as error:
             yield error_finding("login", error)
             return
         try:
-            yield Finding(
-                "login", "ok", f"accepted as {self._credentials.user}" if self._credentials.user else "accepted"
-            )
+            user = login.user or self._credentials.user
+            yield Finding("login", "ok", f"accepted as {user}" if user else "accepted")
             if self._credentials.node or self._credentials.user in ("subscriber", "controller"):
                 self.reached = True
-                yield Finding("controller", "ok", "not asked; that takes the operator's credentials")
+                yield Finding("controller", "ok", "not asked; that takes a user's or the admin's credentials")
                 return
             if any(greeting.cluster for greeting in greetings):
                 yield await _check_replicas(connection)

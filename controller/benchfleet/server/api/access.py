@@ -9,7 +9,6 @@ from benchfleet.server.scheduler.state import State
 from benchfleet.server.store.history import History
 from benchfleet.text import ranges
 from benchfleet_proto import api
-from benchfleet_proto.errors import AccessError
 from benchfleet_proto.logins import Caller, UserRole
 
 R = TypeVar("R", bound=api.Request)
@@ -29,9 +28,7 @@ class Access:
         if caller.name is None:
             return request
         need = READ if isinstance(request, api.Reparse) and request.dry_run else NEEDS[type(request)]
-        if not caller.has_role(need.role):
-            allowed = "an admin" if need.role == "admin" else "an operator or an admin"
-            raise AccessError(f"{caller.name} has the role {caller.role}, and only {allowed} may {need.action}")
+        caller.check_role(need.role, need.action)
         if need.changes and caller.role != "admin":
             for what, owner in need.changes(self, request, caller.name):
                 caller.check_owns(what, owner)

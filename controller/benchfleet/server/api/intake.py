@@ -5,6 +5,7 @@ from nats.aio.client import Client
 
 from benchfleet.plumbing.tasks import run_until_one_ends
 from benchfleet.server.api.access import Access
+from benchfleet.server.api.relay import Relay
 from benchfleet.server.api.requests import Requests
 from benchfleet.server.api.slow_requests import AlwaysSlow, SlowRequests
 from benchfleet.server.gate import Gate
@@ -25,6 +26,7 @@ class RequestIntake:
 
     async def listen(self, nats: Client) -> None:
         await nats.subscribe(f"{subjects.FETCHES}.*", cb=self._slow.files.serve)
+        await nats.subscribe(f"{subjects.RELAY}.*.>", cb=Relay(nats).serve)
         await nats.subscribe(f"{subjects.API}.>", cb=self._mailbox.receive)
 
     async def run(self) -> None:
