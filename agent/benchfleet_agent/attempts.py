@@ -13,6 +13,7 @@ import structlog
 from benchfleet_agent import stored
 from benchfleet_agent.artifacts import Artifacts
 from benchfleet_agent.attempt import Attempt, Record, Stage, StartRefused
+from benchfleet_agent.by_hand.writer import ScriptWriter
 from benchfleet_agent.config import Config
 from benchfleet_agent.files import FileCache
 from benchfleet_agent.gpus import Monitor
@@ -102,6 +103,7 @@ class Attempts:
         self.engines = EngineFinder(config.engine, self.planner.user, self.planner.environment, self.planner.path)
         self._images = Images(self.engines, monitor, state)
         self.setups = Setups(config, state, monitor, self.planner, self._files, self._images, self.held, outbox.beat)
+        self.scripts = ScriptWriter(state, monitor, self.planner, self._files, self._images, self.setups)
         self._giving_way = GivingWay(self.observer.cores, self._keepers)
 
     async def adopt(self) -> None:

@@ -40,6 +40,7 @@ from benchfleet_proto.messages import (
     Refuse,
     Report,
     Welcome,
+    WriteScript,
 )
 from benchfleet_proto.protocol import PROTOCOL
 from benchfleet_proto.units import MIB
@@ -255,6 +256,8 @@ class Daemon:
     async def _answer(self, order: Question) -> None:
         if isinstance(order, ExpandGlob):
             self._outbox.report(await expand_glob(self._attempts.planner, order))
+        elif isinstance(order, WriteScript):
+            self._outbox.report(await self._attempts.scripts.answer(order))
         else:
             self._outbox.report(await self._attempts.surveyor.answer(order))
         self._questions.remove(order.token)

@@ -31,11 +31,14 @@ class NodeSecrets:
         self._of_agent = secrets_in_values(os.environ)
         self._given: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_VALUES_REMEMBERED))
 
+    def file(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
     def read(self, name: str) -> str:
         """The present value of a declared secret. Raises `SecretMissing`."""
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise SecretMissing(f"{name!r} cannot name a secret; use letters, digits and '_'")
-        path = f"{self._folder}/{name}"
+        path = self.file(name)
         try:
             with open(path, "rb") as file:
                 data = file.read(MAX_SECRET_BYTES + 1)

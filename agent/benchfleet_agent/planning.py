@@ -6,6 +6,7 @@ import re
 import socket
 from collections import ChainMap
 from collections.abc import Container
+from typing import NamedTuple
 
 import msgspec
 
@@ -36,7 +37,7 @@ from benchfleet_agent.state import StateFolder
 from benchfleet_agent.wrapper import Entry, settings_script, wrap
 from benchfleet_proto.images import Mount
 from benchfleet_proto.messages import Assign
-from benchfleet_proto.spec import Params, Step, holds, param_text
+from benchfleet_proto.spec import JobSpec, Params, Step, holds, param_text
 from benchfleet_proto.substitution import check_inserted_size, substitute, substitute_arguments
 from benchfleet_proto.workspaces import HOST_STEPS, PULL_STEP
 
@@ -84,6 +85,20 @@ def free_port(taken: Container[int]) -> int:
             probe.close()
 
 
+class Resolved(NamedTuple):
+    """A job with everything filled in for one attempt."""
+
+    values: Params
+    workdir: str
+    folders: list[str]
+    """The job's folder, after the one that a relative `workdir` starts from."""
+    wrapper: list[str]
+    path: list[str]
+    fixed: Variables
+    """The variables that a job cannot change."""
+    launches: list[Launch]
+
+
 class Planner:
     def __init__(self, config: Config, state: StateFolder) -> None:
         self.environment = inherited_environment(config.job_user)
@@ -104,19 +119,15 @@ class Planner:
         The repeats of a job share one plan. That cannot go stale: it only names programs and files, which are looked
         at for each attempt.
         """
-        job, spec, folder = record.assignment, record.assignment.spec, record.assignment.origin.folder
+        job, spec = record.assignment, record.assignment.spec
         scratch = self._state.scratch(job.token)
-        start = folder if folder and not spec.shipped and can_enter(folder, self.user) else scratch
-        if folder and start == scratch and not (spec.shipped or spec.workdir) and os.path.isdir(folder):
-            record.closed_folder = folder
-        own = self._own_variables(job, scratch, record.port)
+        start = self.start_folder(record, container)
         if container:
-            start = scratch if start in SYSTEM_FOLDERS else start
-            return self._plan_anew(record, container.devices.variables, own, start, container)
+            return self._plan_anew(record, container.devices.variables, start, container)
         place = (record.workspace_key, job.rank, job.gpus, job.gang, gpu_variables, start == scratch)
         key = msgspec.msgpack.encode((spec, job.params, job.origin, job.result_words, place))
         if key not in self._known:
-            plan, described = self._plan_anew(record, gpu_variables, own, start)
+            plan, described = self._plan_anew(record, gpu_variables, start)
             if len(key) <= MAX_KNOWN_JOB_BYTES and _suits_repeats(record, key, described):
                 if len(self._known) >= MAX_KNOWN_PLANS:
                     del self._known[next(iter(self._known))]
@@ -126,47 +137,79 @@ class Planner:
         plan = plan.copy()
         plan["token"], plan["mark"], plan["oom_score"] = job.token, record.mark, record.oom_score
         plan["workdir"] = record.workdir = scratch if record.in_scratch else plan["workdir"]
-        plan["env"] = {**own, "PWD": record.workdir}
+        plan["env"] = {**self._own_variables(job, scratch, record.port), "PWD": record.workdir}
         return plan, described
 
-    def _plan_anew(
-        self,
-        record: Record,
-        gpu_variables: Variables,
-        own: dict[str, str],
-        start: str,
-        container: ContainerParts | None = None,
-    ) -> tuple[Plan, Description]:
+    def start_folder(self, record: Record, container: ContainerParts | None) -> str:
+        """The submitter's folder if the job can run there, else its scratch folder."""
+        job, folder = record.assignment, record.assignment.origin.folder
+        if folder and not job.spec.shipped:
+            if not can_enter(folder, self.user):
+                record.closed_folder = folder if not job.spec.workdir and os.path.isdir(folder) else None
+            elif not (container and folder in SYSTEM_FOLDERS):
+                return folder
+        return self._state.scratch(job.token)
+
+    def resolve(self, record: Record, gpu_variables: Variables, start: str) -> Resolved:
+        """Raises `InputError` if filling in would make the job too large."""
         assignment, spec = record.assignment, record.assignment.spec
-        scratch = self._state.scratch(assignment.token)
+        own = self._own_variables(assignment, self._state.scratch(assignment.token), record.port)
         values: Params = {**assignment.params, **own}
         check_inserted_size(spec, {**self.environment, **assignment.origin.tuning_env, **values})
         written = self._expand(spec.workdir or "", values)
         workdir = os.path.normpath(os.path.join(start, written)) if written else start
-        record.workdir, record.wrapper = workdir, substitute_arguments(spec.wrapper, values)
+        fixed: Variables = {**own, **_gang_variables(assignment), **gpu_variables}
+        path = [os.path.normpath(os.path.join(workdir, self._expand(folder, values))) for folder in spec.path]
+        launches = [self._launch(assignment, step, values, fixed, path) for step in spec.steps]
+        folders = [workdir] if os.path.isabs(written) else [start, workdir]
+        return Resolved(values, workdir, folders, substitute_arguments(spec.wrapper, values), path, fixed, launches)
+
+    def host_variables(self, assignment: Assign, job: Variables, path: list[str]) -> Variables:
+        """The job's variables, with the submitter's search paths and the whole PATH."""
+        env: Variables = {**assignment.origin.search_env, **job}
+        env["PATH"] = ":".join([*path, env.get("PATH") or self.path, self._state.bin])
+        return env
+
+    def mounts(
+        self, record: Record, parts: ContainerParts, resolved: Resolved, pipes: list[str]
+    ) -> tuple[list[Mount], list[Mount], str]:
+        """The job's own mounts, all of the container's, and the shell code that links some into its HOME."""
+        spec, values = record.assignment.spec, resolved.values
+        declared = declared_mounts(spec.mounts, lambda text: self._expand(text, values))
+        in_home = home_mounts(declared, self.home, is_root_inside=is_root_inside(parts.engine, self.user))
+        declared += [mount for mount in in_home.values() if mount not in declared]
+        made = [str(values["BENCHFLEET_SCRATCH"]), *pipes, str(values["BENCHFLEET_SOURCE"])]
+        mounts = with_own_folders(declared, made, resolved.folders, self.user)
+        # No link is left in a folder of the host's, which a HOME of the job's own may well be.
+        home = user_variables(parts.engine, self.user).get("HOME") or "/root"
+        is_the_hosts = "HOME" in spec.env or host_path(home, mounts)
+        return declared, mounts, "" if is_the_hosts else links_script(in_home)
+
+    def _plan_anew(
+        self, record: Record, gpu_variables: Variables, start: str, container: ContainerParts | None = None
+    ) -> tuple[Plan, Description]:
+        assignment, spec = record.assignment, record.assignment.spec
+        scratch = self._state.scratch(assignment.token)
+        resolved = self.resolve(record, gpu_variables, start)
+        workdir, path, launches = resolved.workdir, resolved.path, resolved.launches
+        record.workdir, record.wrapper = workdir, resolved.wrapper
         record.in_scratch = f"{workdir}/".startswith(f"{scratch}/")
         error, secrets = None, {}
         try:
             secrets = {name: self.secrets.read(name) for name in spec.secrets}
         except SecretMissing as problem:
             error = str(problem)
-        fixed: Variables = {**own, **_gang_variables(assignment), **gpu_variables}
-        path = [os.path.normpath(os.path.join(workdir, self._expand(folder, values))) for folder in spec.path]
-        launches = [self._launch(assignment, step, values, fixed, path) for step in spec.steps]
-        running = [launch for launch in launches if _applies(launch.step, assignment)]
+        running = [launch for launch in launches if applies(launch.step, assignment)]
         required = _required_folders(path, running, (workdir, scratch)) if path and not record.makes else {}
         steps = [
-            self._step(
-                record, index, launch, values, fixed, secrets, (path, required.get(launch.step.name, [])), container
-            )
+            self._step(record, index, resolved, secrets, required.get(launch.step.name, []), container)
             for index, launch in enumerate(launches)
         ]
         if not error and not all(step["argv"] for step in steps):
             error = "a step's command is empty once its parameters are filled in"
         commands, mounts = None, None
         if container:
-            folders = [workdir] if os.path.isabs(written) else [start, workdir]
-            commands, mounts, links = self._container(record, container, values, folders)
+            commands, mounts, links = self._container(record, container, resolved)
             for step in steps:
                 step["settings"] = step["settings"] and f"{step['settings']}\n{links}"
         words = assignment.result_words
@@ -195,19 +238,13 @@ class Planner:
         return plan, describe(assignment, running, record.wrapper, places, guessed, mounts)
 
     def _container(
-        self, record: Record, parts: ContainerParts, values: Params, folders: list[str]
+        self, record: Record, parts: ContainerParts, resolved: Resolved
     ) -> tuple[ContainerPlan, list[Mount], str]:
         """The container's commands, its mounts, and the shell code that links some of those into its HOME."""
         token, record.engine = record.assignment.token, parts.engine.program
-        scratch, pipes, workspace = (
-            self._state.scratch(token),
-            self._state.pipes(token),
-            str(values["BENCHFLEET_SOURCE"]),
-        )
-        declared = declared_mounts(record.assignment.spec.mounts, lambda text: self._expand(text, values))
-        in_home = home_mounts(declared, self.home, is_root_inside=is_root_inside(parts.engine, self.user))
-        declared += [mount for mount in in_home.values() if mount not in declared]
-        mounts = with_own_folders(declared, [scratch, pipes, workspace], folders, self.user)
+        scratch, pipes = self._state.scratch(token), self._state.pipes(token)
+        workspace = str(resolved.values["BENCHFLEET_SOURCE"])
+        declared, mounts, links = self.mounts(record, parts, resolved, [pipes])
         plan = container_plan(
             parts,
             token=token,
@@ -219,10 +256,7 @@ class Planner:
             written=[scratch, workspace] if record.makes else [scratch],
             id_file=f"{scratch}/{ID_FILE}",
         )
-        # No link is left in a folder of the host's, which a HOME of the job's own may well be.
-        home = user_variables(parts.engine, self.user).get("HOME") or "/root"
-        is_the_hosts = "HOME" in record.assignment.spec.env or host_path(home, mounts)
-        return plan, mounts, "" if is_the_hosts else links_script(in_home)
+        return plan, mounts, links
 
     def values(self, record: Record) -> Params:
         """The value of each `${key}` in the attempt's job."""
@@ -246,22 +280,19 @@ class Planner:
         self,
         record: Record,
         index: int,
-        launch: Launch,
-        values: Params,
-        fixed: Variables,
+        resolved: Resolved,
         secrets: dict[str, str],
-        folders: tuple[list[str], list[str]],
+        required: list[str],
         container: ContainerParts | None,
     ) -> StepPlan:
-        """Plan one step. `folders` are the job's `path`, and the part of it that must exist when the step starts."""
-        assignment, spec, workdir = record.assignment, record.assignment.spec, record.workdir or "/"
-        step, argv, (path, required) = launch.step, launch.arguments, folders
+        """Plan one step. `required` is the part of the job's `path` that must exist when the step starts."""
+        assignment, spec, workdir = record.assignment, record.assignment.spec, resolved.workdir
+        launch, values, fixed, path = resolved.launches[index], resolved.values, resolved.fixed, resolved.path
+        step, argv = launch.step, launch.arguments
         if isinstance(step.command, list):
             argv = with_checked_pipelines(argv)
-        given = LIVE_OUTPUT | (NO_PAGER if spec.terminal else {}) | launch.keys | launch.given
-        job: Variables = {name: value for name, value in given.items() if name not in secrets} | fixed
-        env: Variables = {**assignment.origin.search_env, **job, **secrets, "PWD": workdir}
-        env["PATH"] = ":".join([*path, env.get("PATH") or self.path, self._state.bin])
+        job = job_variables(spec, launch, fixed)
+        env = self.host_variables(assignment, {**job, **secrets, "PWD": workdir}, path)
         stdin = settings = ""
         is_wrapped = bool(record.wrapper or container) and not (record.makes and step.name in HOST_STEPS)
         is_pull = bool(record.makes) and step.name == PULL_STEP
@@ -284,7 +315,7 @@ class Planner:
             env["PATH"] = self.path  # The job's own names folders of the image.
         return {
             "name": step.name,
-            "skip": not _applies(step, assignment),
+            "skip": not applies(step, assignment),
             "argv": argv,
             "env": env,
             "stdin": stdin,
@@ -322,6 +353,12 @@ class Planner:
         return self.home + text[1:] if text == "~" or text.startswith("~/") else text
 
 
+def job_variables(spec: JobSpec, launch: Launch, fixed: Variables) -> Variables:
+    """The variables that a step gets wherever it runs, without its secrets."""
+    given = LIVE_OUTPUT | (NO_PAGER if spec.terminal else {}) | launch.keys | launch.given
+    return {name: value for name, value in given.items() if name not in spec.secrets} | fixed
+
+
 def _suits_repeats(record: Record, job_text: bytes, described: Description) -> bool:
     """Whether the plan holds nothing of this one attempt, beyond what `Planner.plan` replaces."""
     spec = record.assignment.spec
@@ -355,5 +392,5 @@ def _required_folders(path: list[str], launches: list[Launch], own: tuple[str, s
     return {main[0].step.name: [folder for folder in path if folder not in late], main[-1].step.name: path}
 
 
-def _applies(step: Step, assignment: Assign) -> bool:
+def applies(step: Step, assignment: Assign) -> bool:
     return holds(step.when, assignment.params) and step.ranks in ("all", "others" if assignment.rank else "first")

@@ -10,7 +10,7 @@ from benchfleet_agent.keeper.protocol import Variables
 class Entry(NamedTuple):
     """What a step must be given again inside a container."""
 
-    oom_score: int
+    oom_score: int | None
     variables: Variables
     secrets: dict[str, str]
     path: tuple[list[str], str]
@@ -21,13 +21,16 @@ class Entry(NamedTuple):
     workdir_required: bool
 
 
-def wrap(argv: list[str], mark: int, entry: Entry) -> tuple[list[str], str]:
+def wrap(argv: list[str], mark: int | None, entry: Entry) -> tuple[list[str], str]:
     """The arguments to put after the wrapper's own, and its stdin.
 
-    Secrets travel on stdin, as anyone on the host can read a process's arguments.
+    Secrets travel on stdin, as anyone on the host can read a process's arguments. A script that is run by hand has no
+    `mark` and no OOM score.
     """
     variables, secrets = entry.variables, entry.secrets
-    lines = [mark_line(str(mark)), *_entry_lines(entry, "wrapper")]
+    lines = _entry_lines(entry, "wrapper")
+    if mark is not None:
+        variables, lines = {MARK_VARIABLE: str(mark)} | variables, [mark_line(str(mark)), *lines]
     if secrets:
         lines.append('eval "$(cat)"')
     for name in secrets:
@@ -38,7 +41,7 @@ def wrap(argv: list[str], mark: int, entry: Entry) -> tuple[list[str], str]:
     settings = [f"{name}={value}" for name, value in variables.items() if value is not None]
     shell = ["/bin/sh", "-c", "\n".join(lines), "sh"]
     stdin = "".join(f"export {name}={quote(value)}\n" for name, value in secrets.items())
-    return ["env", *unset, f"{MARK_VARIABLE}={mark}", *settings, *shell, *argv], stdin
+    return ["env", *unset, *settings, *shell, *argv], stdin
 
 
 def settings_script(entry: Entry) -> str:
@@ -59,8 +62,8 @@ def mark_line(mark: str) -> str:
 def _entry_lines(entry: Entry, place: str) -> list[str]:
     (before, after), workdir = entry.path, entry.workdir
     no_folder = _refuse(f"the workdir {workdir!r} does not exist inside the {place}", 127)
-    lines = [
-        f"{{ echo {entry.oom_score} >/proc/self/oom_score_adj; }} 2>/dev/null",
+    lines = [] if entry.oom_score is None else [f"{{ echo {entry.oom_score} >/proc/self/oom_score_adj; }} 2>/dev/null"]
+    lines += [
         f"cd {quote(workdir)} 2>/dev/null || {no_folder if entry.workdir_required else ':'}",
         f'export PATH={quote("".join(f"{folder}:" for folder in before))}"$PATH":{quote(after)}',
     ]

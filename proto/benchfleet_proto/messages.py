@@ -157,7 +157,17 @@ class Identify(Struct, frozen=True, tag=True):
     """The PATH that the job would inherit. None for the agent's own."""
 
 
-Question = ExpandGlob | Identify
+class WriteScript(Struct, frozen=True, tag=True):
+    """Write the shell script that repeats an attempt by hand."""
+
+    token: Token
+    assignment: Assign
+    workdir: str | None
+    cpus: str | None
+    """The folder and the CPUs that the attempt had, where its record says."""
+
+
+Question = ExpandGlob | Identify | WriteScript
 Order = Assign | Kill | Forget | Resend | CheckHealth | Describe | Question | Welcome | Probe | Refuse
 
 
@@ -338,7 +348,13 @@ class Identities(Struct, frozen=True, tag=True):
     identities: list[str] = []
 
 
-Answer = GlobResult | Identities
+class WrittenScript(Struct, frozen=True, tag=True):
+    token: Token
+    text: bytes = b""
+    error: str | None = None
+
+
+Answer = GlobResult | Identities | WrittenScript
 
 
 class Report(Struct, frozen=True, kw_only=True):

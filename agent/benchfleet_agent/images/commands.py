@@ -90,14 +90,7 @@ def container_plan(
     engine = container.engine
     start = [
         *(engine.program, "run", "--rm", "--interactive", "--name", container_name(token), "--pull", "never"),
-        *("--network", "host", "--shm-size", str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))),
-        *("--pids-limit", "-1", "--stop-timeout", "0", "--no-healthcheck", "--security-opt", "label=disable"),
-        *_user_flags(engine, user),
-        *_locked_memory_flags(engine),
-        *([] if engine.is_podman else NUMA_CALLS),
-        *container.devices.flags,
-        *rdma_flags(),
-        *(word for mount in mounts for word in ("--mount", _mount_text(mount))),
+        *run_flags(container, user, mounts),
         *("--env", f"{MARK_VARIABLE}={mark + CONTAINER_MARK}", "--entrypoint", SHELL),
     ]
     # The owner of what the job's `mounts` show is not ours to change.
@@ -109,6 +102,21 @@ def container_plan(
     else:
         start = [SHELL, "-c", f'exec {shlex.join(start)} "$(cat "$0")" "$@"', id_file, *arguments]
     return {"start": start, "remove": remove_command(engine.program, token), "sources": sources}
+
+
+def run_flags(container: ContainerParts, user: User | None, mounts: list[Mount]) -> list[str]:
+    """What the container gets of the host: its network, memory, user, devices and folders."""
+    engine = container.engine
+    return [
+        *("--network", "host", "--shm-size", str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))),
+        *("--pids-limit", "-1", "--stop-timeout", "0", "--no-healthcheck", "--security-opt", "label=disable"),
+        *_user_flags(engine, user),
+        *_locked_memory_flags(engine),
+        *([] if engine.is_podman else NUMA_CALLS),
+        *container.devices.flags,
+        *rdma_flags(),
+        *(word for mount in mounts for word in ("--mount", _mount_text(mount))),
+    ]
 
 
 def user_variables(engine: Engine, user: User | None) -> Variables:

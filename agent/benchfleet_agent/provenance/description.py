@@ -87,7 +87,7 @@ def describe(
     described, (workdir, made) = Description({}, {}, {}, Uses()), folders
     for launch in launches:
         suffix = _suffix(assignment, launch.step)
-        described.environment[f"command{suffix}"] = _bounded(_command_text(assignment, launch.step, secrets))
+        described.environment[f"command{suffix}"] = _bounded(command_text(assignment, launch.step, secrets))
         for written in _names(launch, wrapper, workdir):
             on_host = written.text if mounts is None else host_path(written.text, mounts)
             name = written._replace(text=on_host) if on_host and mounts else written
@@ -104,7 +104,7 @@ def describe(
     for key, value in islice(_given_variables(assignment, launches), MAX_VARIABLES):
         described.environment[key] = _bounded(masked(value, secrets))
     if setup := assignment.spec.setup:
-        text = _command_text(assignment, Step(name="setup", command=setup), secrets)
+        text = command_text(assignment, Step(name="setup", command=setup), secrets)
         described.environment["setup"] = _bounded(text)
     described.environment.update(_shipped(assignment.spec.shipped))
     return described
@@ -149,7 +149,7 @@ def _looks_like_a_path(name: Name, workdir: str) -> bool:
     return not name.is_program and (folder != workdir or "." in last)
 
 
-def _command_text(assignment: Assign, step: Step, secrets: Collection[str]) -> str:
+def command_text(assignment: Assign, step: Step, secrets: Collection[str]) -> str:
     params, spec = assignment.params, assignment.spec
     words = substitute_arguments(spec.wrapper, params)
     if isinstance(step.command, list):

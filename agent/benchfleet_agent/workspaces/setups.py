@@ -82,20 +82,12 @@ class Setups:
 
     async def prepare(self, attempt: Attempt, workspace: Workspace, scratch: str) -> None:
         """Fill a set-up's scratch folder, and make an empty workspace. Raises `StartRefused` or `OSError`."""
-        record, manifest = attempt.record, Manifest()
+        record = attempt.record
         record.incarnation, record.started_at = self._state.incarnation, timestamp(time.time())
         shipped, scripts = record.assignment.spec.shipped, {}
         if workspace.image:
             scripts["pull.sh"] = await self._images.pull_script(workspace.image, workspace.digest)
-        if workspace.commit:
-            if not shutil.which("git", path=record.assignment.origin.search_env.get("PATH", self._planner.path)):
-                raise StartRefused("host_setup", "host.no_git", "the node has no git, which `source` needs; install it")
-            try:
-                manifest = msgspec.json.decode(
-                    await self._files.read(workspace.commit.manifest, attempt), type=Manifest
-                )
-            except msgspec.DecodeError as error:
-                raise FileMissing(f"the list of the files of commit {workspace.commit.id} is damaged") from error
+        manifest = await self.manifest(workspace, attempt)
         await self._files.place(files_for(manifest, shipped), attempt, scratch, self._planner.user)
         # A set-up that the controller gave up on may still be ending, and writing there.
         while not attempt.ended and any(self._writes_before(other, attempt) for other in self._held.values()):
@@ -108,6 +100,17 @@ class Setups:
             await self.cache.trim(workspace.keep)
             await self.cache.begin(workspace.key, self._planner.user)
             self._on_change()
+
+    async def manifest(self, workspace: Workspace, attempt: Attempt) -> Manifest:
+        """What is to be checked out. Raises `StartRefused`."""
+        if not workspace.commit:
+            return Manifest()
+        if not shutil.which("git", path=attempt.record.assignment.origin.search_env.get("PATH", self._planner.path)):
+            raise StartRefused("host_setup", "host.no_git", "the node has no git, which `source` needs; install it")
+        try:
+            return msgspec.json.decode(await self._files.read(workspace.commit.manifest, attempt), type=Manifest)
+        except msgspec.DecodeError as error:
+            raise FileMissing(f"the list of the files of commit {workspace.commit.id} is damaged") from error
 
     async def finish(self, record: Record, workspace: Workspace, ending: Exit) -> Exit:
         """Keep the workspace of a set-up that succeeded, and delete any other."""

@@ -245,6 +245,11 @@ class AsyncClient(FleetClient):
             return record
         raise waiting.lost_with_the_store(wanted[0][0])
 
+    async def script(self, job: Selector, *, attempt: int | None = None, rank: int = 0) -> str:
+        """A shell script that repeats the job's attempt by hand on its node. Secrets are in it only by name."""
+        request = api.GetScript(job=(await self.show(job)).id, attempt=attempt, rank=rank)
+        return os.fsdecode(await self._channel.call(request, bytes, LARGE_REQUEST_SECONDS))
+
     async def logs(
         self,
         job: Selector,

@@ -1,29 +1,50 @@
 """`benchfleet show`."""
 
 import argparse
+import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from benchfleet.cli.cluster import add_cluster_arguments, add_selectors, with_client
 from benchfleet.text import job_text
 from benchfleet.text.terminal import format_table, print_json, printable
+from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import param_text
+from benchfleet_proto.text import as_text
 from benchfleet_proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
 
-EXAMPLES = ["benchfleet show 17", "benchfleet show @17 --json"]
+EXAMPLES = ["benchfleet show 17", "benchfleet show @17 --json", "benchfleet show 17 --script > again.sh"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selectors(parser)
+    parser.add_argument("--script", action="store_true", help="print a script that repeats the attempt on its node")
+    parser.add_argument("--attempt", type=int, metavar="N", help="for --script (default: the last)")
+    parser.add_argument("--rank", type=int, metavar="N", help="for --script, of a gang (default: 0)")
     add_cluster_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    return with_client(args, _work)
+    if not args.script and (args.attempt, args.rank) != (None, None):
+        raise InputError("--attempt and --rank go with --script")
+    return with_client(args, _print_script if args.script else _work)
+
+
+async def _print_script(client: "AsyncClient", args: argparse.Namespace) -> int:
+    job = await client.show(",".join(args.selectors))
+    script = await client.script(job, attempt=args.attempt, rank=args.rank or 0)
+    if args.json:
+        print_json({"job": job.id, "script": as_text(script)})
+    elif sys.stdout.isatty():
+        print("\n".join(map(printable, script.split("\n"))), end="")
+    else:
+        sys.stdout.buffer.write(os.fsencode(script))
+    return 0
 
 
 async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:

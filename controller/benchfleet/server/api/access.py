@@ -72,6 +72,7 @@ NEEDS: dict[type[api.Request], Need] = {
     api.FindSweep: READ,
     api.ForgetNode: Need("admin", "remove a node"),
     api.GetOverview: READ,
+    api.GetScript: READ,
     api.GetStatus: READ,
     api.GiveUpLaunches: Need("operator", "run experiments", Access.experiment),
     api.Glob: Need("operator", "list a node's files"),

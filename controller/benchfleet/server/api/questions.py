@@ -1,4 +1,4 @@
-"""Asking a node about its files: which match a matrix's glob, and whether those of earlier jobs have changed."""
+"""Asking a node: which files match a glob, whether those of earlier jobs have changed, and how it ran an attempt."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,15 @@ from benchfleet.server.gate import Gate
 from benchfleet.server.scheduler.fleet import Node, is_named
 from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import Answer, ExpandGlob, GlobResult, Identify, Identities, Question
+from benchfleet_proto.messages import Answer, ExpandGlob, GlobResult, Identify, Identities, Question, WrittenScript
 from benchfleet_proto.record import Input
 
 AWAIT_NODE_SECONDS = 5.0
 """How long to wait for a node to ask, since none is heard in the first moments after a restart."""
 GLOB_SECONDS = 70.0
 IDENTIFY_SECONDS = 25.0
+SCRIPT_SECONDS = 100.0
+"""The node may have to fetch the job's files again."""
 ASK_AGAIN_SECONDS = 1.0
 
 
@@ -53,6 +55,17 @@ class Questions:
 
         answer = await self._ask(choose, partial(Identify, inputs=inputs, path=path), IDENTIFY_SECONDS)
         return answer.identities if isinstance(answer, Identities) and len(answer.identities) == len(inputs) else None
+
+    async def script(self, name: str, question: Callable[[str], Question]) -> bytes:
+        def choose() -> Node | None:
+            return node if (node := self._nodes.get(name)) and _is_heard(node) else None
+
+        answer = await self._ask(choose, question, SCRIPT_SECONDS)
+        if not isinstance(answer, WrittenScript):
+            raise InputError(f"the script is written by {name}, which does not answer; see `benchfleet nodes`")
+        if answer.error:
+            raise InputError(f"{name} cannot write the script: {answer.error}")
+        return answer.text
 
     def hear(self, answer: Answer) -> None:
         with contextlib.suppress(KeyError, asyncio.InvalidStateError):

@@ -1,0 +1,23 @@
+"""What the controller announces."""
+
+from msgspec import Struct
+
+from benchfleet_proto.record import Reason
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """JSON on `benchfleet.events.<event>`, followed by `.<job id>` where it is about one job. Events are not stored."""
+
+    version: int
+    event: str
+    time: str
+    job: int | None = None
+    submission: int | None = None
+    name: str | None = None
+    count: int | None = None
+    attempt: int | None = None
+    state: str | None = None
+    category: str | None = None
+    node: str | None = None
+    gpus: tuple[int, ...] | None = None
+    reason: Reason | None = None
