@@ -1,7 +1,9 @@
 """Configuring and starting the local cluster's nats-server."""
 
 import contextlib
+import os
 import random
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from benchfleet.broker.binary import find_nats_server
 from benchfleet.broker.config_text import as_json, authorization_settings, credentials_text, jetstream_settings
 from benchfleet.broker.roles import User, new_user, staff
 from benchfleet.local.daemon import POLL_SECONDS, Daemon
+from benchfleet.local.guests import Guests
 from benchfleet.local.plan import Plan
 from benchfleet.plumbing.private_files import locked, private_folder, write_private
 from benchfleet_proto.credentials import read_credentials
@@ -21,12 +24,13 @@ PORTS = range(20_000, 32_768)
 PORT_TRIES = 100
 START_SECONDS = 120
 """How long nats-server gets to start. After an unclean stop it first reads its whole store."""
+RELOAD_SECONDS = 30
 
 
-def choose_port(earlier: int) -> int:
+def choose_port(earlier: int, interface: str) -> int:
     # The system's randomness, as two programs that seeded `random` alike must not choose alike.
     for port in filter(None, [earlier, *random.SystemRandom().sample(PORTS, PORT_TRIES)]):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        with contextlib.suppress(OSError), socket.create_server((interface, port)):
             return port
     raise UnreachableError("no port on 127.0.0.1 can be listened on; check that the loopback interface is up")
 
@@ -34,18 +38,12 @@ def choose_port(earlier: int) -> int:
 def start_broker(broker: Daemon, home: Path, plan: Plan, before_start: Callable[[], None]) -> None:
     server = find_nats_server(home)
     folder = private_folder(home / "nats")
-    config = folder / "nats.conf"
     try:
         # nats-server does not lock its store, and a pid means nothing on another host that mounts this folder.
         with locked(folder / "store.lock", wait=False) as store_lock:
-            settings = {
-                "listen": f"127.0.0.1:{plan.port}",
-                "jetstream": jetstream_settings(folder, plan.store_size),
-                "authorization": authorization_settings(_write_credentials(private_folder(home / "credentials"), plan)),
-            }
-            write_private(config, as_json(settings))
+            _write_config(home, plan)
             before_start()
-            broker.start([server.path, "-c", config], holding=[store_lock])
+            broker.start([server.path, "-c", folder / "nats.conf"], holding=[store_lock])
     except BlockingIOError as error:
         raise InputError(
             f"the local cluster in {home} runs on another host or in another container; "
@@ -60,7 +58,34 @@ def start_broker(broker: Daemon, home: Path, plan: Plan, before_start: Callable[
         time.sleep(POLL_SECONDS)
 
 
-def _write_credentials(folder: Path, plan: Plan) -> list[User]:
+def reload_broker(broker: Daemon, home: Path, plan: Plan) -> None:
+    """Write the logins again, and wait until nats-server has them. Only a connection that lost its login is closed."""
+    _write_config(home, plan)
+    if not (pid := broker.pid()):
+        return
+    broker.skip_output()
+    os.kill(pid, signal.SIGHUP)
+    deadline = time.monotonic() + RELOAD_SECONDS
+    while "Reloaded server configuration" not in (output := broker.output()):
+        if "Failed to reload" in output or not broker.pid() or time.monotonic() > deadline:
+            raise broker.failure("did not read its settings again")
+        time.sleep(POLL_SECONDS)
+
+
+def _write_config(home: Path, plan: Plan) -> None:
+    guests = Guests(home)
+    users = _write_credentials(private_folder(home / "credentials"), plan, guests.authority())
+    settings = {
+        "listen": f"{plan.interface}:{plan.port}",
+        "jetstream": jetstream_settings(home / "nats", plan.store_size),
+        "authorization": authorization_settings([*users, *guests.users()]),
+    }
+    if plan.tls:
+        settings["tls"] = guests.tls_settings()
+    write_private(private_folder(home / "nats") / "nats.conf", as_json(settings))
+
+
+def _write_credentials(folder: Path, plan: Plan, ca: str | None) -> list[User]:
     """Write each user's credentials file. Passwords stay as they were, so that clients reconnect after a restart."""
     users = []
     for fresh in [*staff(), *(new_user("agent", node) for node in plan.hosts)]:
@@ -70,7 +95,7 @@ def _write_credentials(folder: Path, plan: Plan) -> list[User]:
         except InputError:
             stored = None
         user = User(fresh.role, stored.password, fresh.node) if stored and stored.password else fresh
-        if stored != user.credentials(plan.url):
-            write_private(path, credentials_text(user.credentials(plan.url)))
+        if stored != (credentials := user.credentials(plan.url, ca if plan.tls else None)):
+            write_private(path, credentials_text(credentials))
         users.append(user)
     return users

@@ -1,14 +1,16 @@
-"""The private cluster that one user gets with no set-up: nats-server, a controller and agents, on loopback."""
+"""The private cluster that one user gets with no set-up: nats-server, a controller and agents."""
 
 import contextlib
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from benchfleet.local.daemon import Daemon, daemon_environment
+from benchfleet.local.members import members_file
 from benchfleet.local.plan import Plan, read_plan
 from benchfleet.plumbing.private_files import locked, private_folder, write_private
 from benchfleet_proto.errors import BenchfleetError, InputError, UnreachableError
@@ -57,6 +59,7 @@ class LocalCluster:
             earlier = read_plan(self._plan_file)
             base = earlier or Plan.new()
             plan = base.changed(simulate, slots, reset=reset)
+            self._check_names(plan.hosts, self.guests())
             was_running = any(part.pid() for part in self._parts())
             if was_running and plan != earlier:
                 if running := self.running_jobs():
@@ -69,6 +72,7 @@ class LocalCluster:
             for part in self._parts():
                 part.trim_log()
             if all(part.pid() for part in (self._broker, self._controller, *map(self._agent, plan.hosts))):
+                self._supervise_tunnels(plan)
                 return upgraded
             try:
                 self._start(plan)
@@ -86,13 +90,60 @@ class LocalCluster:
         with self._lock():
             self._start_broker(read_plan(self._plan_file) or Plan.new())
 
+    def guests(self) -> list[str]:
+        """The nodes on other hosts that have a login."""
+        if not os.path.isdir(self.home / "nodes"):
+            return []
+        from benchfleet.local.guests import Guests
+
+        return Guests(self.home).nodes()
+
+    def admit(self, nodes: Sequence[str], *, direct: bool) -> None:
+        """Start the cluster, and give nodes on other hosts a login. With `direct`, listen on every interface.
+
+        Turning on TLS, or listening more widely, restarts every part. Jobs go on, under their keepers.
+        """
+        from benchfleet.local.broker import reload_broker
+        from benchfleet.local.guests import Guests, own_names
+
+        with self._lock():
+            self._upgrade()
+            earlier = read_plan(self._plan_file) or Plan.new()
+            self._check_names([earlier.node, *earlier.hosts, *earlier.removed], nodes)
+            guests, names = Guests(self.home), own_names()
+            plan = msgspec.structs.replace(earlier, tls=True, exposed=earlier.exposed or direct)
+            guests.certify(names)
+            if plan != earlier:
+                self._stop_parts()
+            plan = self._start_broker(plan)
+            guests.admit(nodes, ",".join(f"tls://{name}:{plan.port}" for name in names) or plan.url)
+            reload_broker(self._broker, self.home, plan)
+            self._start(plan)
+
+    def dismiss(self, nodes: Sequence[str]) -> None:
+        """Take away these nodes' logins. Those that are the cluster's own are stopped, and not started again."""
+        from benchfleet.local.broker import reload_broker
+        from benchfleet.local.guests import Guests
+
+        with self._lock():
+            if not (plan := read_plan(self._plan_file)):
+                return
+            own = [node for node in nodes if node in plan.hosts]
+            self._save(plan := msgspec.structs.replace(plan, removed=(*plan.removed, *own)))
+            for node in own:
+                self._agent(node).stop()
+                self._stop_jobs(node)
+                self.credentials(f"agent.{node}").unlink(missing_ok=True)
+            Guests(self.home).revoke(nodes)
+            reload_broker(self._broker, self.home, plan)
+
     def is_outdated(self) -> bool:
         """True if an earlier release, of another protocol, started what runs. `up` then replaces it."""
         plan = self.plan()
         return plan is not None and plan.protocol < PROTOCOL and any(part.pid() for part in self._parts())
 
     def down(self) -> bool:
-        """Stop every part and every job's processes. Jobs and results stay stored. False if nothing ran."""
+        """Stop every part here, and its jobs' processes. Jobs and results stay stored. False if nothing ran."""
         if not os.path.isdir(self.home / "run"):
             return False
         with self._lock():
@@ -101,7 +152,9 @@ class LocalCluster:
                 for node in self._nodes():
                     self._stop_jobs(node)
             finally:
-                stopped += [self._controller.stop(), self._broker.stop()]
+                stopped += [self._controller.stop(), self._broker.stop(), self._close_tunnels()]
+            if (plan := self.plan()) and plan.exposed and not self.guests():
+                self._save(msgspec.structs.replace(plan, exposed=False))
             return any(stopped)
 
     def running_jobs(self) -> int | None:
@@ -128,6 +181,7 @@ class LocalCluster:
         if gone := [shape for shape in plan.simulate if os.path.isabs(shape) and not os.path.exists(shape)]:
             raise InputError(f"the local cluster simulates {gone[0]}, which is gone; run `benchfleet up --reset`")
         plan = self._start_broker(plan)
+        self._supervise_tunnels(plan)
         if not self._controller.pid():
             state = private_folder(self.home / "controller")
             flags = [*self._flags(plan, "controller", state), f"--broker-disk={self.home / 'nats'}"]
@@ -140,6 +194,7 @@ class LocalCluster:
                 command = [*_AGENT, *self._flags(plan, f"agent.{node}", state), f"--node={node}"]
                 command += [f"--simulate={shape}"] if shape else []
                 command += [f"--slots={plan.slots}"] if plan.slots else []
+                command += self._address_flags() if plan.exposed else []
                 self._agent(node).start(command)
         agents = {node: self._agent(node) for node in plan.hosts}
         wait_until_heard(plan.url, self.credentials("operator"), self._broker, self._controller, agents)
@@ -150,7 +205,7 @@ class LocalCluster:
         from benchfleet.local.broker import choose_port, start_broker
 
         if not self._broker.pid():
-            port = choose_port(plan.port)
+            port = choose_port(plan.port, plan.interface)
             if port != plan.port:
                 # They would call the old port for ever. Jobs outlive their agent.
                 self._stop_parts()
@@ -158,6 +213,32 @@ class LocalCluster:
             plan = msgspec.structs.replace(plan, port=port, store_size=store_size, protocol=PROTOCOL)
             start_broker(self._broker, self.home, plan, before_start=lambda: self._save(plan))
         return plan
+
+    def _check_names(self, own: Iterable[str], guests: Sequence[str]) -> None:
+        if clash := sorted(set(own).intersection(guests)):
+            raise InputError(
+                f"{clash[0]} names one of the local cluster's own nodes; "
+                f"add the other host under a name of its own, as in `benchfleet add other={clash[0]}`"
+            )
+
+    def _address_flags(self) -> list[str]:
+        """An agent here would give a gang's other hosts its address on the way to the broker, which is 127.0.0.1."""
+        from benchfleet.local.guests import own_addresses
+
+        settings = self.home / "agent.toml"
+        is_set = settings.exists() and re.search(rb"(?im)^\W*address\W*=", settings.read_bytes())
+        return [] if is_set else [f"--address={address}" for address in own_addresses()[:1]]
+
+    def _supervise_tunnels(self, plan: Plan) -> None:
+        if members_file(self.home).exists():
+            from benchfleet.local.tunnels import supervise
+
+            supervise(self.home, [f"127.0.0.1:{plan.port}"])
+
+    def _close_tunnels(self) -> bool:
+        from benchfleet.local.tunnels import close_tunnels
+
+        return close_tunnels(self.home)
 
     def _stop_parts(self) -> None:
         for part in self._parts():

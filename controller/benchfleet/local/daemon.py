@@ -93,8 +93,11 @@ class Daemon:
         self.pid_file.unlink(missing_ok=True)
         return was_running
 
+    def skip_output(self) -> None:
+        self._log_start = self.log.stat().st_size if self.log.exists() else 0
+
     def output(self) -> str:
-        """The end of what it has logged since `start`."""
+        """The end of what it has logged since `start` or `skip_output`."""
         with contextlib.suppress(FileNotFoundError), self.log.open("rb") as log:
             log.seek(max(self._log_start, self.log.stat().st_size - KEPT_LOG_BYTES))
             return log.read().decode(errors="replace")

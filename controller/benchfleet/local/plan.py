@@ -25,6 +25,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The most room that the broker has ever had, in bytes."""
     simulate: tuple[str, ...] = ()
     slots: int | None = None
+    removed: tuple[str, ...] = ()
+    """Its own nodes that `remove` took out."""
+    tls: bool = False
+    """True once it has had a node on another host."""
+    exposed: bool = False
+    """True if the broker listens on every interface, for hosts that reach it without a tunnel."""
 
     @classmethod
     def new(cls) -> "Plan":
@@ -33,14 +39,19 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def url(self) -> str:
-        return f"nats://127.0.0.1:{self.port}"
+        return f"{'tls' if self.tls else 'nats'}://127.0.0.1:{self.port}"
+
+    @property
+    def interface(self) -> str:
+        return "0.0.0.0" if self.exposed else "127.0.0.1"
 
     @property
     def hosts(self) -> dict[str, str | None]:
         """Each node's name, and what it simulates."""
+        hosts: dict[str, str | None] = {self.node: self.simulate[0] if self.simulate else None}
         if len(self.simulate) > 1:
-            return {f"sim{number}": shape for number, shape in enumerate(self.simulate, 1)}
-        return {self.node: self.simulate[0] if self.simulate else None}
+            hosts = {f"sim{number}": shape for number, shape in enumerate(self.simulate, 1)}
+        return {node: shape for node, shape in hosts.items() if node not in self.removed}
 
     def changed(self, simulate: Sequence[str], slots: int | None, *, reset: bool) -> "Plan":
         if len(simulate) > MAX_SIMULATED_HOSTS:
@@ -48,9 +59,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if slots is not None and slots < 1:
             raise InputError("--slots must be 1 or more")
         shapes = tuple(map(_checked_shape, simulate))
+        removed = () if reset or shapes else self.removed
         if not reset:
             shapes, slots = shapes or self.simulate, slots or self.slots
-        return msgspec.structs.replace(self, simulate=shapes, slots=slots)
+        return msgspec.structs.replace(self, simulate=shapes, slots=slots, removed=removed)
 
 
 def _checked_shape(shape: str) -> str:

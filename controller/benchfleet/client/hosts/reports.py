@@ -1,0 +1,35 @@
+"""What `add` and `remove` say of each node. Each is a line of their `--json`."""
+
+from msgspec import Struct
+
+from benchfleet_proto.api import IdRange, NodeState
+
+
+class Added(Struct, frozen=True, kw_only=True):
+    node: str
+    host: str
+    """The ssh destination."""
+    ok: bool
+    error: str | None = None
+    """Why it failed, and what to do."""
+    state: NodeState | None = None
+    gpus: int = 0
+    upgraded: bool = False
+    """True if it had been added before."""
+    tunnel: bool = False
+    user_unit: bool = False
+    """True if systemd runs the agent, and so starts it after a boot. Otherwise it is a detached process."""
+    folder: str | None = None
+    """The folder on the host that holds the agent's log, settings and state."""
+    notes: list[str] = []
+
+
+class Removed(Struct, frozen=True, kw_only=True):
+    node: str
+    moved: list[int] = []
+    """Jobs that still ran there, and will run elsewhere."""
+    cancelled: list[IdRange] = []
+    """Waiting jobs that could run only there."""
+    revoked: bool = False
+    """True if the node has no login now. False if that is left to do, which `notes` then explain."""
+    notes: list[str] = []
