@@ -42,6 +42,7 @@ class Config(Struct, frozen=True, kw_only=True):
     address: str | None
     network: str | None
     start_drained: bool
+    remote: bool = False
     idle_seconds: float = math.inf
     stay_seconds: float = math.inf
     """How long the agent may go without work, and how long it may stay in all."""
@@ -86,6 +87,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--address", metavar="HOST", help="where a gang's other ranks reach this host")
     add("--network", metavar="PLACE", help="the switches above it, such as dc1/spine2/leaf7 (default: Slurm's)")
     add("--start-drained", action="store_true", help="join drained, until `benchfleet resume`")
+    add("--remote", action="store_true", help="ignore the PATH and the like that a local cluster's jobs bring along")
     add("--idle-exit", metavar="SPAN", type=parse_idle_time, help="leave the fleet after so long without a job")
     add("--until", metavar="TIME", help="leave the fleet then, such as 18:00 or 4h (default: the end of a Slurm job)")
     add("--health", metavar="CMD", help="a shell command that checks the host after a failed attempt")
@@ -159,6 +161,7 @@ def check_config(args: argparse.Namespace) -> Config:
         address=args.address,
         network=network_place(args.network, os.environ),
         start_drained=args.start_drained,
+        remote=args.remote,
         idle_seconds=args.idle_exit or math.inf,
         stay_seconds=math.inf if args.until is None else seconds_until(args.until, datetime.now()),
         allocation=allocation,

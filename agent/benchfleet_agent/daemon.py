@@ -23,6 +23,7 @@ from benchfleet_agent.outbox import Outbox
 from benchfleet_agent.planning import inherited_environment
 from benchfleet_agent.state import StateFolder
 from benchfleet_agent.stay import Left, Stay
+from benchfleet_agent.submitters_folder import as_from_afar
 from benchfleet_proto import FORMAT_VERSION, __version__, notify, subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.errors import InputError, UnreachableError
@@ -248,7 +249,7 @@ class Daemon:
             self._outbox.beat()
         elif not isinstance(order, Question):
             self._stay.note_work()
-            self._attempts.obey(order)
+            self._attempts.obey(as_from_afar(order) if self._config.remote and isinstance(order, Assign) else order)
         elif order.token not in self._questions and len(self._questions) < MAX_QUESTIONS:
             self._questions.add(order.token)
             self._tasks.create_task(self._answer(order))

@@ -1,10 +1,20 @@
-"""Noticing that the folder in which a job was to run has gone while it waited."""
+"""Whether this host has the submitter's files, and noticing that a job's folder has gone while it waited."""
 
 import os
 
+from msgspec.structs import replace
+
 from benchfleet_agent.attempt import Record
 from benchfleet_proto.hosts import EVERY_NODE, home_of
+from benchfleet_proto.messages import Assign
 from benchfleet_proto.spec import uses_submitters_folder
+
+
+def as_from_afar(assignment: Assign) -> Assign:
+    """The assignment without what a local cluster's job assumes of its host: the shell's search paths and folder."""
+    origin = assignment.origin
+    home = None if origin.home_of_folder == EVERY_NODE else origin.home_of_folder
+    return replace(assignment, origin=replace(origin, search_env={}, home_of_folder=home))
 
 
 def why_missing(record: Record) -> str | None:

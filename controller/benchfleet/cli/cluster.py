@@ -23,6 +23,12 @@ def add_cluster_arguments(parser: argparse.ArgumentParser, json: bool = True) ->
         parser.add_argument("--json", action="store_true", help="print one JSON object a line")
 
 
+def add_fleet_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "the folder from `init` (default: the one that holds --creds, or the local cluster)"
+    parser.add_argument("--fleet", metavar="DIR", help=text)
+    add_cluster_arguments(parser)
+
+
 def add_selectors(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument("selectors", nargs="*" if optional else "+", metavar="JOB", help=SELECTOR_HELP)
 

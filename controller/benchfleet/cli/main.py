@@ -49,6 +49,8 @@ COMMANDS = {
         "nodes": "list nodes and their GPUs",
         "dashboard": "serve a live page of the fleet, the queue, jobs and results",
         "topo": "show the links between a node's GPUs",
+        "add": "bring hosts into the cluster over ssh, or upgrade them",
+        "remove": "take nodes out for good, once their jobs have ended",
         "drain": "give a node or a GPU no new jobs",
         "resume": "lift a drain or a quarantine",
     },

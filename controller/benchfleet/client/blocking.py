@@ -96,6 +96,8 @@ class Client:
     nodes = _blocking(AsyncClient.nodes)
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
+    add = _blocking(AsyncClient.add)
+    remove = _blocking(AsyncClient.remove)
     forget = _blocking(AsyncClient.forget)
     backup = _blocking(AsyncClient.backup)
     restore = _blocking(AsyncClient.restore)

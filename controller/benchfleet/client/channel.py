@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
@@ -42,6 +43,7 @@ class Channel:
         self._notice = notice
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
+        self._closing: asyncio.Future[None] | None = None
         self.cluster: ClusterAddress | None = None
         self.login = Login(None)
 
@@ -143,6 +145,13 @@ class Channel:
             if self.login.tries_another_role(connection.denied):
                 connection.denied = None
             connection.nats.time_out_requests()
+        elif connection and isinstance(error, ssl.SSLCertVerificationError) and self._has_new_credentials():
+            # The first `add` turns on the local cluster's TLS under its clients. The next call connects anew.
+            connection.closed.set()
+            self._closing = asyncio.ensure_future(connection.close())
+
+    def _has_new_credentials(self) -> bool:
+        return self.cluster != find_cluster(self._server, self._creds)
 
     @contextlib.asynccontextmanager
     async def listening(self, subject: str, receive: Callable[[Msg], None]) -> AsyncIterator[None]:

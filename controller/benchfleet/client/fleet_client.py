@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 import msgspec
 
@@ -13,11 +13,15 @@ from benchfleet.client.cluster_address import named_cluster
 from benchfleet.client.origin import current_owner
 from benchfleet.local.cluster import LocalCluster
 from benchfleet_proto import api, subjects
+from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import MALFORMED
 from benchfleet_proto.record import JobRecord
 
 if TYPE_CHECKING:
     from benchfleet.client.backups.file import Backup
+    from benchfleet.client.hosts.adding import Choices
+    from benchfleet.client.hosts.authority import Authority
+    from benchfleet.client.hosts.reports import Added, Removed
     from benchfleet.client.subscribing import Consumer
 
 
@@ -32,6 +36,7 @@ class FleetClient:
     ) -> None:
         named = named_cluster(server, creds)
         self.owner = (named and named.credentials and named.credentials.owner) or owner or current_owner()
+        self._server, self._creds = server, creds
         self._is_local = named is None
         self._local_is_up = False
         self._notice = notice
@@ -62,6 +67,43 @@ class FleetClient:
     async def resume(self, node: str, gpu: int | None = None) -> api.NodeView:
         """Lift a drain or a quarantine."""
         return await self._channel.call(api.SetDrained(node=node, gpu=gpu, drained=False), api.NodeView)
+
+    async def add(
+        self,
+        *hosts: str,
+        all: bool = False,
+        fleet: str | Path | None = None,
+        on_host: "Callable[[Added], None]" = lambda report: None,
+        **choices: "Unpack[Choices]",
+    ) -> "list[Added]":
+        """Start an agent on each host, over ssh, or upgrade it. A host that fails is reported, and raises nothing.
+
+        `choices` takes `full`, `tunnel`, `python`, `folder` and `agent_flags`, which are like the command's flags.
+        """
+        from benchfleet.client.hosts.adding import add_hosts, targets_of
+
+        async with self._managing(fleet, "add a host") as (client, authority):
+            if authority is None:
+                raise InputError(
+                    "a new node needs a login, which is made in the fleet's folder; "
+                    "run this on the host that has it, with --fleet DIR"
+                )
+            return await add_hosts(client, authority, targets_of(hosts, all, authority), choices, on_host)
+
+    async def remove(
+        self,
+        *nodes: str,
+        now: bool = False,
+        fleet: str | Path | None = None,
+        on_node: "Callable[[Removed], None]" = lambda report: None,
+    ) -> "list[Removed]":
+        """Drain nodes, wait for their jobs unless `now`, stop their agents, revoke their logins and forget them."""
+        from benchfleet.client.hosts.removing import Remover
+
+        async with self._managing(fleet, "remove a node") as (client, authority):
+            if client._is_local and LocalCluster().plan():
+                await client._start_local_cluster()
+            return await Remover(client, authority, self._notice).remove(nodes, now, on_node)
 
     async def forget(self, node: str) -> api.Forgotten:
         """Take a node out of the fleet now, and tell its agent to exit. Its running jobs move at no cost."""
@@ -110,6 +152,25 @@ class FleetClient:
         from benchfleet.client.backups.commands import restore_from
 
         return await restore_from(self._channel, path, self._is_local, self._notice)
+
+    @contextlib.asynccontextmanager
+    async def _managing(
+        self, fleet: str | Path | None, action: str
+    ) -> "AsyncIterator[tuple[FleetClient, Authority | None]]":
+        """An admin's client of the cluster, and what keeps its logins. A fleet's folder outranks a named cluster."""
+        from benchfleet.client.hosts.authority import find_authority
+
+        authority = find_authority(self._server, self._creds, fleet)
+        if fleet and authority:
+            servers = ",".join(f"tls://{server}" for server in authority.servers)
+            creds = self._creds or authority.creds
+            async with FleetClient(servers, creds, owner=self.owner, notice=self._notice) as client:
+                await client._channel.check_is_admin(action)
+                yield client, authority
+        else:
+            if not self._is_local:
+                await self._channel.check_is_admin(action)
+            yield self, authority
 
     async def _start_local_cluster(self) -> None:
         if self._is_local and not (self._local_is_up and self._channel.is_connected):

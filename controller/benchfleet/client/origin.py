@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchfleet.client.shell_variables import shell_variables
+from benchfleet.local.cluster import LocalCluster
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.hosts import EVERY_NODE, home_of
 from benchfleet_proto.spec import JobSpec, Origin, uses_submitters_folder
@@ -26,7 +27,7 @@ def current_origin(
     owner: str, spec: JobSpec, files: Path | None, is_local: bool, notice: Callable[[str], None]
 ) -> Origin:
     """Describe who submits, and from where. `files` is the folder that files are shipped from, if any are."""
-    variables = shell_variables(os.environ, spec, is_local)
+    variables = shell_variables(os.environ, spec, is_local, is_local and bool(LocalCluster().guests()))
     for text in variables.notices:
         notice(text)
     checkout = None

@@ -56,8 +56,13 @@ class ShellVariables(NamedTuple):
     notices: list[str]
 
 
-def shell_variables(shell: Mapping[str, str], spec: JobSpec, is_local: bool) -> ShellVariables:
-    """Choose the shell's variables that go with a job. Paths and interface names go only to the local cluster."""
+def shell_variables(
+    shell: Mapping[str, str], spec: JobSpec, is_local: bool, has_guests: bool = False
+) -> ShellVariables:
+    """Choose the shell's variables that go with a job. Paths and interface names go only to the local cluster.
+
+    If that has guests, on other hosts, only the search paths still go, and the guests' agents ignore those.
+    """
     carried = ShellVariables({}, {}, {}, [])
     secret, local_only, not_text = [], [], []
     for name in sorted(filter(is_carried, shell)):
@@ -73,7 +78,7 @@ def shell_variables(shell: Mapping[str, str], spec: JobSpec, is_local: bool) -> 
             carried.search[name] = value
         elif is_kept_back(name, value):
             secret.append(name)
-        elif not is_local and (name in VISIBILITY_VARIABLES or _names_a_place(name, value)):
+        elif (has_guests or not is_local) and (name in VISIBILITY_VARIABLES or _names_a_place(name, value)):
             local_only.append(name)
         else:
             (carried.visibility if name in VISIBILITY_VARIABLES else carried.tuning)[name] = value

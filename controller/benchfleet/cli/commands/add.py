@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from benchfleet.cli.cluster import add_fleet_arguments, with_client
 from benchfleet.text.terminal import print_json, printable, say
 from benchfleet.text.wording import counted
-from benchfleet_proto.errors import InputError
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
@@ -34,8 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if not (args.hosts or args.all):
-        raise InputError("name a host, as in `benchfleet add gpu1 me@gpu2`")
     return with_client(args, _work)
 
 

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from benchfleet.broker.config_text import credentials_text
 from benchfleet.client.hosts.authority import Authority, LocalAuthority
 from benchfleet.client.hosts.carrier import Carrier
-from benchfleet.client.hosts.destinations import Target
+from benchfleet.client.hosts.destinations import Target, parse_targets
 from benchfleet.client.hosts.reports import Added
 from benchfleet.client.hosts.roster import FleetCalls, Roster
 from benchfleet.client.hosts.session import Session, open_session
 from benchfleet.local.guests import own_addresses
 from benchfleet.local.members import Member, editing_members, read_members
-from benchfleet.local.ssh import Prompts
+from benchfleet.local.ssh import Prompts, ssh_program
 from benchfleet.local.tunnels import PORTS_FOR_A_SERVER, Tunnel, supervise
 from benchfleet.plumbing.tasks import stop_tasks
 from benchfleet_proto.api import NodeView
@@ -41,6 +41,16 @@ class Choices(TypedDict, total=False):
     python: str | None
     folder: str | None
     agent_flags: Sequence[str] | None
+
+
+def targets_of(hosts: Sequence[str], earlier_too: bool, authority: Authority) -> list[Target]:
+    named = parse_targets(hosts)
+    earlier = read_members(authority.folder).nodes if earlier_too else {}
+    targets = [*(Target(node, member.destination) for node, member in earlier.items()), *named]
+    if not targets:
+        raise InputError(f"{'no host has been added yet; ' * earlier_too}name a host, as in `benchfleet add me@gpu1`")
+    ssh_program()
+    return targets
 
 
 async def add_hosts(

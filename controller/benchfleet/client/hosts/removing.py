@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from benchfleet.client.hosts.authority import Authority, LocalAuthority, NotInForce
+from benchfleet.client.hosts.destinations import split_names
 from benchfleet.client.hosts.reports import Removed
 from benchfleet.client.hosts.roster import FleetCalls, Roster
 from benchfleet.client.hosts.session import open_session
@@ -39,7 +40,7 @@ class Remover:
     async def remove(self, names: Sequence[str], now: bool, on_node: Callable[[Removed], None]) -> list[Removed]:
         present = await self._roster.look()
         known = {*present, *self._members, *self._logins, *self._own}
-        nodes = list(dict.fromkeys(self._node_named(name, known) for name in names))
+        nodes = list(dict.fromkeys(self._node_named(name, known) for name in split_names(names)))
         # All at first, or the jobs of one would be given to another.
         for node in filter(present.__contains__, nodes):
             with contextlib.suppress(InputError):  # It has just left by itself.

@@ -117,7 +117,7 @@ class Session:
         if kind == "python":
             lack = f"{python} is no Python 3.11 or later" if python else "its PATH has no Python 3.11 or later"
             fix = (
-                f"try --python {found}" if found else "install one there (conda and uv need no root), and give --python"
+                f"try --python {found}" if found else "install one there (conda or uv needs no root), and give --python"
             )
             raise BenchfleetError(f"{lack}; {fix}")
 
