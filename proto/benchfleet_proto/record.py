@@ -204,6 +204,11 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     id: int
     submission: int
     """The id of the first job that was submitted with it. A retry has that of the job that it repeats."""
+    submission_size: int | None = None
+    """How many jobs that submission has, not counting retries and reused jobs. With `precision`: how many so far.
+
+    None in an experiment, in a retry under `precision`, and in the records of earlier releases.
+    """
     name: str
     owner: str
     state: JobState

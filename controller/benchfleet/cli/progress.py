@@ -11,6 +11,7 @@ from benchfleet.client.selectors import Selector, resolved
 from benchfleet.text import ranges
 from benchfleet.text.job_text import headline, params_text
 from benchfleet.text.terminal import printable, say
+from benchfleet.text.wording import counted
 from benchfleet_proto.api import Progress
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.units import format_duration
@@ -61,9 +62,11 @@ class Tally:
         text += f", {self._failed} failed, {self._retried + retried} retried"
         held = min(progress.held, left) if progress else 0
         text += f", {held} held" * bool(held)
+        paused = min(progress.paused, left) if progress else 0
+        text += f", {paused} paused" * bool(paused)
         # Most held jobs never run again, so they count as done for the pace.
         (since, before), ran = self._baseline, len(self.records) + held
-        if progress and left > held and ran > before:
+        if progress and left > held and ran > before and not paused:
             seconds = (time.monotonic() - since) / (ran - before) * (left - held)
             text += f", about {format_duration(max(round(seconds), 1))} left"
         return text
@@ -111,10 +114,12 @@ def _job_line(record: JobRecord) -> str:
 
 @contextlib.contextmanager
 def _lines(tally: Tally) -> Iterator[Callable[[JobRecord | None], None]]:
-    last, printed = time.monotonic(), 0
+    last, printed, was_paused = time.monotonic(), 0, False
 
     def show(_: JobRecord | None) -> None:
-        nonlocal last, printed
+        nonlocal last, printed, was_paused
+        if tally.progress and was_paused != (was_paused := bool(tally.progress.paused)) and was_paused:
+            say(f"{counted(tally.progress.paused, 'job')} paused; waiting for `benchfleet unpause`")
         if tally.ids > MAX_JOBS_FOR_A_LINE_EACH:
             if time.monotonic() - last >= PLAIN_LINE_SECONDS:
                 last = time.monotonic()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from msgspec.structs import replace
 
-from benchfleet.client import waiting
+from benchfleet.client import team, waiting
 from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, list_jobs
 from benchfleet.client.fleet_client import FleetClient
 from benchfleet.client.following import Follower, Happening
@@ -17,10 +17,12 @@ from benchfleet.client.origin import current_origin
 from benchfleet.client.selectors import Selector, ids_of, selector_words
 from benchfleet.text import ranges
 from benchfleet_proto import api
+from benchfleet_proto.changes import Change, Changed
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import JobSpec, Scalar
 from benchfleet_proto.text import as_text
+from benchfleet_proto.usage import Grouping, Usage
 
 if TYPE_CHECKING:
     from benchfleet.analysis.history import History, Query
@@ -298,6 +300,24 @@ class AsyncClient(FleetClient):
         """Cancel jobs, and return the ids that had not ended. Running ones take a moment to end: `wait` for them."""
         request = api.Cancel(ranges=await self._resolve(selectors, own_names_only=True), owner=self.owner)
         return await self._channel.call(request, list[api.IdRange], LARGE_REQUEST_SECONDS)
+
+    async def pause(self, *selectors: Selector) -> Changed:
+        """Keep jobs from starting until `unpause`. Running ones go on, and their retries wait."""
+        return await team.change(self._channel, self.owner, selectors, Change(paused=True))
+
+    async def unpause(self, *selectors: Selector) -> Changed:
+        return await team.change(self._channel, self.owner, selectors, Change(paused=False))
+
+    async def change(
+        self, *selectors: Selector, priority: int | None = None, max_parallel: int | None = None
+    ) -> Changed:
+        """Give unfinished jobs another priority, or their whole sweep another `max_parallel`."""
+        wanted = Change(priority=priority, max_parallel=max_parallel)
+        return await team.change(self._channel, self.owner, selectors, wanted)
+
+    async def usage(self, *, since: str | None = None, by: Grouping = "owner") -> list[Usage]:
+        """GPU-hours for each owner, name or node, the most first. `since` is an age such as `30d`, or a date."""
+        return await team.usage(self._channel, since, by)
 
     async def retry(self, job: Selector, *, all: bool = False) -> api.Receipt:
         """Queue finished jobs again, each as a new job of its sweep whose `retry_of` points to it.

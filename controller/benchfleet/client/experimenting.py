@@ -104,6 +104,8 @@ class Driver:
         # Taken first, so that a launch which ends during the cancel cannot change what was decided.
         answer = self._policy.answer(self._trials(), stop)
         await self._cancel_pending()
+        outcomes = Counter(launch.record.state for launch in self._launches.values() if launch.record)
+        await self._channel.call(api.EndExperiment(experiment=self._view.id, outcomes=outcomes), bool, math.inf)
         return Conclusion(experiment=self._view.id, launches=launches_in(self._trials()), stop=stop, answer=answer)
 
     async def _drive(self, most: int, deadline: float) -> Stop:
@@ -136,7 +138,8 @@ class Driver:
         # Until some cell is known to fit the fleet, the others wait for nodes to join, and must hold nothing up.
         live = [t for t in pending if not any(one.state == "pending" and one.is_unsatisfiable for one in t.launches)]
         queued = sum(not any(one.record and one.record.state == "running" for one in t.launches) for t in live)
-        places = min(free.jobs - queued, (self._spec.max_parallel or MAX_PENDING_TRIALS) - len(live))
+        most_at_once = free.max_parallel or self._spec.max_parallel or MAX_PENDING_TRIALS
+        places = min(free.jobs - queued, most_at_once - len(live))
         if (live and places <= 0) or (pending and left <= 0) or len(pending) >= MAX_PENDING_TRIALS:
             return None
         done, seconds = launches_in(trials) - self._spent_before, time.monotonic() - self._began
@@ -239,7 +242,7 @@ class Driver:
             self._jobs_of_trials.setdefault(record.trial, []).append(record.id)
             self._repeats[cell_identity(record.params)] += 1
         self._launches[record.id] = launch_of(record)
-        if record.reason and record.reason.code == "unavailable":
+        if record.reason and record.reason.code in ("unavailable", "paused"):
             self._say(f"a launch waits: {record.reason.text}")
         if self._spec.image and (digest := record.environment.get("image_digest")):
             self._digests.setdefault(substitute(self._spec.image, record.params), str(digest))

@@ -17,6 +17,7 @@ from benchfleet.bus.restore_mark import read_mark
 from benchfleet.diagnosis import RuleBook
 from benchfleet.plumbing.tasks import run_until_one_ends
 from benchfleet.server.restores import wait_for_restore
+from benchfleet.server.scheduler.context import Effects
 from benchfleet.server.settings import Settings
 from benchfleet.server.store.index import Index
 from benchfleet.server.store.lease import Lease
@@ -31,6 +32,7 @@ from benchfleet_proto.hosts import boot_id
 
 if TYPE_CHECKING:
     from benchfleet.server.monitoring.exporter import Monitor
+    from benchfleet.server.monitoring.webhook import Webhook
 
 RETRY_SECONDS = 0.25
 RELEASE_SECONDS = 1.0
@@ -46,9 +48,10 @@ class Controller:
         settings: Settings,
         book: RuleBook,
         monitor: "Monitor | None" = None,
+        webhook: "Webhook | None" = None,
     ) -> None:
         self._servers, self._credentials, self._settings, self._book = servers, credentials, settings, book
-        self._monitor = monitor
+        self._monitor, self._webhook = monitor, webhook
         self._connection: Connection | None = None
         self._previous: Recovered | None = None
         self._restore_id: str | None = None
@@ -68,12 +71,24 @@ class Controller:
             notify.ready()
             try:
                 monitoring = [self._monitor.serve()] if self._monitor else []
-                await run_until_one_ends(*monitoring, self._serve(index, lease), notify.watchdog(), stop.wait())
+                monitoring += [self._webhook.run()] if self._webhook else []
+                await run_until_one_ends(*monitoring, self._serve(index, lease), notify.watchdog(), self._until(stop))
             finally:
                 if self._connection:
                     with contextlib.suppress(*BUS_ERRORS, JetStreamError):
                         await asyncio.wait_for(lease.release(self._connection.nats), RELEASE_SECONDS)
                     await self._connection.close()
+
+    async def _until(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        if self._webhook:
+            await self._webhook.finish()
+
+    def _note_stored(self, effects: Effects) -> None:
+        if self._monitor:
+            self._monitor.count(effects)
+        if self._webhook:
+            self._webhook.note(effects.events)
 
     async def _serve(self, index: Index, lease: Lease) -> None:
         while True:
@@ -115,11 +130,10 @@ class Controller:
         self._last_complaint = ""
         monitor, state = self._monitor, self._previous.state
         with monitor.term(state, lambda: lease.is_fresh) if monitor else contextlib.nullcontext():
-            on_stored = monitor.count if monitor else lambda effects: None
             inflow = await self._open()
             try:
                 await Term(
-                    connection, inflow, self._settings, self._book, index, lease, self._previous, on_stored
+                    connection, inflow, self._settings, self._book, index, lease, self._previous, self._note_stored
                 ).run()
             finally:
                 inflow.nats.drop_socket()

@@ -16,3 +16,4 @@ class Settings:
     """The bytes that logs may take. By default they share the broker's room with artifacts."""
     broker_disk: Path | None = None
     """A folder on the disk that holds the broker's store, if that is on this host."""
+    max_gpus_per_owner: int | None = None

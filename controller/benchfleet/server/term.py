@@ -57,7 +57,15 @@ class Term:
         self._recovered, self._on_stored = recovered, on_stored
         state, journal = recovered.state, recovered.journal
         self._watches = LogWatches(book)
-        core = Core(state, self._watches.judge, journal.cluster, settings.node_timeout, Random(), words_to_keep)
+        core = Core(
+            state,
+            self._watches.judge,
+            journal.cluster,
+            settings.node_timeout,
+            Random(),
+            words_to_keep,
+            settings.max_gpus_per_owner,
+        )
         self._gate = gate = Gate(core)
         history = History(state, index)
         self._overviews = Overviews(state, index, history)

@@ -15,6 +15,8 @@ QuickRequest = (
     | SubmitTrial
     | AskRoom
     | GiveUpLaunches
+    | EndExperiment
+    | ChangeJobs
     | KnownImports
     | Import
     | Resolve
@@ -30,4 +32,4 @@ QuickRequest = (
     | FindSweep
     | ListSubmissions
 )
-AnyRequest = QuickRequest | ReserveFiles | Glob | Retry | Reparse | Accept | ListAcceptances | GetScript
+AnyRequest = QuickRequest | ReserveFiles | Glob | GetUsage | Retry | Reparse | Accept | ListAcceptances | GetScript

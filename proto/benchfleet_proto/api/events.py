@@ -21,3 +21,11 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: str | None = None
     gpus: tuple[int, ...] | None = None
     reason: Reason | None = None
+    owner: str | None = None
+    succeeded: int | None = None
+    failed: int | None = None
+    cancelled: int | None = None
+    reused: int | None = None
+    """How many earlier jobs stand for cells of a resumed sweep. They are not in `count`."""
+    sweep: int | None = None
+    """If the submission is one of retries: the sweep that they belong to."""

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from benchfleet_proto.api.base import Id, IdRange, Key, Request
 from benchfleet_proto.experiments import MAX_LAUNCHES_PER_TRIAL, Experiment, Kind, LaunchOrder
+from benchfleet_proto.record import JobState
 from benchfleet_proto.spec import (
     MAX_ATTEMPTS,
     Commit,
@@ -71,6 +72,15 @@ class Room(Struct, frozen=True):
     """On how many nodes."""
     most_gpus: int | None = None
     """The most GPUs that a cell could have on each of its nodes. None if no known node could run this one."""
+    max_parallel: int | None = None
+    """Set if `change` has given the experiment another."""
+
+
+class EndExperiment(Request, frozen=True, kw_only=True):
+    """Has `submission.finished` announced. Answered with False if it has been already."""
+
+    experiment: Id
+    outcomes: dict[JobState, Id]
 
 
 class GiveUpLaunches(Request, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from benchfleet_proto.acceptances import Acceptance
 from benchfleet_proto.api.base import Id, IdRange, Key, Request
+from benchfleet_proto.changes import Change
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import (
     NAME_PATTERN,
@@ -16,6 +17,7 @@ from benchfleet_proto.spec import (
     MetricPattern,
     Origin,
 )
+from benchfleet_proto.usage import Grouping
 
 
 class Submit(Request, frozen=True, kw_only=True):
@@ -177,6 +179,7 @@ class Progress(Struct, frozen=True):
     """Unfinished jobs that have had a failed attempt, and are not `held`."""
     held: int = 0
     """Jobs that have failed, and whose retry waits for a sample of other jobs' retries."""
+    paused: int = 0
 
 
 class Cancel(Request, frozen=True, kw_only=True):
@@ -184,6 +187,22 @@ class Cancel(Request, frozen=True, kw_only=True):
 
     ranges: list[IdRange]
     owner: Key
+
+
+class ChangeJobs(Request, frozen=True, kw_only=True):
+    """Pauses, unpauses or changes jobs. Answered with `Changed`."""
+
+    selectors: list[str]
+    owner: Key
+    change: Change
+
+
+class GetUsage(Request, frozen=True, kw_only=True):
+    """Answered with a list of `Usage`."""
+
+    since: Annotated[float, Meta(ge=0, le=2**38)] = 0.0
+    """Seconds since 1970."""
+    by: Grouping = "owner"
 
 
 class GetScript(Request, frozen=True, kw_only=True):

@@ -134,7 +134,7 @@ def test_near_waits_and_reserves_under_the_switch_that_comes_free_first(from_sna
 def test_near_is_not_starved_by_a_stream_of_small_jobs():
     bench = fleet(abc="l1", xyz="l2")
     bench.submit(repeat=6)
-    gang = bench.submit(nodes=3, near=True)
+    gang = bench.submit(nodes=3, near=True, owner="cy")
     bench.submit(repeat=100, owner="bob")
     for _ in range(7):
         if not ranks(bench, gang):

@@ -96,11 +96,10 @@ def test_a_stream_of_small_jobs_does_not_starve_a_large_one():
     bench.submit(owner="ann", repeat=100)
     large = bench.submit(owner="bob", gpus=4)
     assert "reserved them on a" in bench.record(large).reason.text
-    for job in (1, 2, 3, 4):
+    for job in (1, 2, 3):
         bench.end(job)
-    assert bench.running == [5], "only the job that was already waiting may go first"
-    assert bench.record(6).reason.code == "reserved"
-    bench.end(5)
+    assert bench.record(5).reason.code == "reserved"
+    bench.end(4)
     assert bench.running == [large]
 
 

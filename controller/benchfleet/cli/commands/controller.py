@@ -15,6 +15,7 @@ from benchfleet_proto.units import MIB, format_duration, parse_duration, parse_s
 
 if TYPE_CHECKING:
     from benchfleet.server.monitoring.exporter import Monitor
+    from benchfleet.server.monitoring.webhook import Webhook
 
 EXAMPLES = [
     "benchfleet controller --server nats://127.0.0.1:4222 --state-dir ./controller",
@@ -54,6 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rules", metavar="FILE", type=Path, action="append", help="a file of the site's diagnosis rules; repeatable")
     add("--metrics-port", metavar="PORT", type=int, help="serve /metrics for Prometheus, and /health (default: off)")
     add("--metrics-address", metavar="ADDRESS", help=f"where that port listens (default: {DEFAULT_METRICS_ADDRESS})")
+    add("--max-gpus-per-owner", metavar="N", type=int, help="the most GPUs that one owner holds at once (default: all)")
+    add(
+        "--notify",
+        metavar="URL",
+        help="a webhook for finished submissions, quarantines and lost nodes. `ps` shows flags, so prefer --config",
+    )
     declare_settings(parser)
 
 
@@ -78,6 +85,8 @@ def main(args: argparse.Namespace) -> int:
         raise InputError(f"--node-timeout must be at least {format_duration(MIN_NODE_TIMEOUT_SECONDS)}")
     if args.log_storage is not None and args.log_storage < MIB:
         raise InputError("--log-storage must be at least 1MiB")
+    if args.max_gpus_per_owner is not None and args.max_gpus_per_owner < 1:
+        raise InputError("--max-gpus-per-owner must be at least 1; leave it out for no cap")
     broker_disk = args.broker_disk and args.broker_disk.expanduser()
     if broker_disk and not os.path.isdir(broker_disk):
         raise InputError(f"--broker-disk names {broker_disk}, which is no folder that this user can see")
@@ -87,10 +96,12 @@ def main(args: argparse.Namespace) -> int:
         replicas=args.replicas,
         log_storage=args.log_storage,
         broker_disk=broker_disk,
+        max_gpus_per_owner=args.max_gpus_per_owner,
     )
     # The first reader compiles its patterns, which would otherwise delay the first job.
     MetricReader().feed(b"\n")
-    controller = Controller(servers, credentials, settings, RuleBook.load(args.rules or ()), _monitor(args))
+    book = RuleBook.load(args.rules or ())
+    controller = Controller(servers, credentials, settings, book, _monitor(args), _webhook(args.notify))
     gc.freeze()
     gc.set_threshold(*COLLECTION_THRESHOLDS)
     uvloop.run(controller.run())
@@ -107,3 +118,11 @@ def _monitor(args: argparse.Namespace) -> "Monitor | None":
     from benchfleet.server.monitoring.exporter import Monitor
 
     return Monitor((args.metrics_address or "").strip(" []") or DEFAULT_METRICS_ADDRESS, args.metrics_port)
+
+
+def _webhook(url: str | None) -> "Webhook | None":
+    if not url:
+        return None
+    from benchfleet.server.monitoring.webhook import Webhook
+
+    return Webhook(url)

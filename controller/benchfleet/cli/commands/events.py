@@ -31,7 +31,8 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
 
 
 def _line(event: Event) -> str:
-    names = ("job", "submission", "name", "count", "attempt", "state", "category", "node")
+    names: tuple[str, ...] = ("job", "submission", "name", "owner", "count", "attempt", "state", "category", "node")
+    names += ("succeeded", "failed", "cancelled", "reused", "sweep")
     details = [f"{name}={value}" for name in names if (value := getattr(event, name)) is not None]
     details += [f"gpus={','.join(map(str, event.gpus))}"] if event.gpus else []
     return f"{event.time}  {event.event}  {' '.join(details)}" + (f"  {event.reason.text}" if event.reason else "")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from benchfleet.server.api.changing import selection
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.store.history import History
 from benchfleet.text import ranges
@@ -39,12 +40,18 @@ class Access:
         jobs = self._state.jobs_in(ranges.merged(request.ranges))
         return ((f"job {job.id}", owner) for job in jobs if (owner := job.submission.submitted.origin.owner) != name)
 
+    def selected(self, request: api.ChangeJobs, name: str) -> Owned:
+        """The sweeps that `request.selectors` name as a whole, and others' unfinished jobs among the rest."""
+        wanted, sweeps = selection(self._history, replace(request, owner=name))
+        yield from ((f"@{sweep.id}", sweep.origin.owner) for sweep in sweeps)
+        yield from self.unfinished_jobs(api.Unfinished(ranges=wanted), name)
+
     def all_jobs(self, request: Any, name: str) -> Owned:
         """Others' jobs in `request.ranges`, finished or not."""
         others = self._history.jobs_of_others(ranges.merged(request.ranges), name)
         return ((f"job {job}", owner) for job, owner in others)
 
-    def experiment(self, request: api.SubmitTrial | api.GiveUpLaunches, name: str) -> Owned:
+    def experiment(self, request: api.SubmitTrial | api.GiveUpLaunches | api.EndExperiment, name: str) -> Owned:
         opening = self._history.submission_of(request.experiment)
         return [(f"experiment @{opening.id}", opening.origin.owner)] if opening else []
 
@@ -68,12 +75,15 @@ NEEDS: dict[type[api.Request], Need] = {
     api.Accept: Need("operator", "accept a history's levels", Access.latest_of_name),
     api.AskRoom: READ,
     api.Cancel: Need("operator", "cancel jobs", Access.unfinished_jobs),
+    api.ChangeJobs: Need("operator", "pause or change jobs", Access.selected),
+    api.EndExperiment: Need("operator", "run experiments", Access.experiment),
     api.FindExperiment: READ,
     api.FindSweep: READ,
     api.ForgetNode: Need("admin", "remove a node"),
     api.GetOverview: READ,
     api.GetScript: READ,
     api.GetStatus: READ,
+    api.GetUsage: READ,
     api.GiveUpLaunches: Need("operator", "run experiments", Access.experiment),
     api.Glob: Need("operator", "list a node's files"),
     api.Import: Need("operator", "import logs"),

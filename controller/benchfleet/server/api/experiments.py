@@ -4,15 +4,17 @@ from msgspec.structs import replace
 
 from benchfleet.diagnosis import RuleBook
 from benchfleet.jobfile.validate import refuse_visibility_variables
-from benchfleet.server.scheduler import matching, submissions, visibility
+from benchfleet.server.scheduler import changes, matching, submissions, visibility
 from benchfleet.server.scheduler.context import Context
-from benchfleet.server.scheduler.facts import Ending, Submitted
+from benchfleet.server.scheduler.facts import Ending, Finished, Submitted
+from benchfleet.server.scheduler.finishing import experiment_key
 from benchfleet.server.scheduler.needs import need_of
 from benchfleet.server.scheduler.views import JobViews
 from benchfleet.server.store.history import History
 from benchfleet.server.validation import check_size, check_spec
 from benchfleet.text import ranges
 from benchfleet_proto import api
+from benchfleet_proto.changes import Change
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.experiments import MAX_EXPERIMENT_BYTES
 from benchfleet_proto.spec import MAX_JOBS_PER_SUBMISSION, MAX_SPEC_BYTES, JobSpec
@@ -109,7 +111,31 @@ class Experiments:
             if matching.has_labels(need, node) and not node.chooser.miss(matching.gpus_needed(fleet, need))
         )
         most_gpus = sizes[-need.nodes] if len(sizes) >= need.nodes else None
-        return api.Room(sum(rooms) // need.nodes, len(rooms) // need.nodes, most_gpus)
+        jobs = sum(rooms) // need.nodes
+        if (cap := fleet.holdings.cap) and (size := matching.gpus_needed(fleet, need).count * need.nodes):
+            jobs = min(jobs, max(cap - fleet.holdings.of(opening.origin.owner).given, 0) // size)
+            most_gpus = most_gpus and min(most_gpus, cap // need.nodes)
+        standing = self._state.sweep_changes.get(opening.id)
+        change = standing.change if standing else Change()
+        return api.Room(0 if change.paused else jobs, len(rooms) // need.nodes, most_gpus, change.max_parallel)
+
+    def end(self, request: api.EndExperiment) -> bool:
+        """Have the experiment's end announced, once. A pause ends with it, so that `--resume` runs."""
+        opening, state = self._opening(request.experiment), self._state
+        if opening.id in state.sweep_changes:
+            changes.change_sweep(self._context, opening.id, Change(paused=False), opening.origin.owner)
+        key = experiment_key(opening.id, ranges.count(self._history.own_ids(opening)))
+        if is_new := key not in state.keys:
+            finish = Finished(
+                submission=opening.id,
+                name=opening.spec.name,
+                owner=opening.origin.owner,
+                outcomes=request.outcomes,
+                after_result=state.results.decided,
+                key=key,
+            )
+            self._context.decide(finish)
+        return is_new
 
     def give_up(self, request: api.GiveUpLaunches) -> list[api.IdRange]:
         views = JobViews(self._state)

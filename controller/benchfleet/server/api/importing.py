@@ -47,7 +47,10 @@ class Imports:
         state, context = self._core.state, self._core.context
         first = state.next_id
         shared = {"submission": first, "name": request.name, "owner": request.owner, "submitted_at": context.time}
-        records = [replace(record, id=first + at, **shared) for at, record in enumerate(by_token.values())]
+        records = [
+            replace(record, id=first + at, submission_size=len(by_token), **shared)
+            for at, record in enumerate(by_token.values())
+        ]
         # A file that has changed since its last import stands for itself only once.
         latest = self._index.import_sources(request.name)
         for record in [*state.results.items, *records]:

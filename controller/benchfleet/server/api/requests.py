@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from benchfleet.diagnosis import RuleBook
 from benchfleet.jobfile.validate import refuse_visibility_variables
+from benchfleet.server.api import changing
 from benchfleet.server.api.experiments import Experiments
 from benchfleet.server.api.importing import Imports
 from benchfleet.server.api.overview import Overviews
@@ -73,6 +74,11 @@ class Requests:
                 return self._experiments.room(request)
             case api.GiveUpLaunches():
                 return self._experiments.give_up(request)
+            case api.EndExperiment():
+                return self._experiments.end(request)
+            case api.ChangeJobs():
+                changed = changing.change(self._core.context, self._history, request)
+                return replace(changed, jobs=coarse(changed.jobs))
             case api.KnownImports():
                 return self._imports.known(request.tokens)
             case api.Import():
@@ -170,6 +176,7 @@ class Requests:
             running=sum(job.attempt is not None for job in jobs),
             retried=sum(bool(job.earlier) for job in jobs) - held,
             held=held,
+            paused=sum(job.paused_by is not None and not job.attempt for job in jobs),
         )
 
     def _list_nodes(self, after: str) -> api.NodePage:

@@ -135,6 +135,7 @@ class Retrying:
             origin=sweep.origin,
             retried=retried,
             sweep=sweep.id,
+            sweep_size=None if sweep.experiment or sweep.spec.precision else sweep.count,
             family=sweep.family or sweep.id,
             side_by_side=sweep.side_by_side,
             allowed_gpus=sweep.allowed_gpus,

@@ -14,6 +14,7 @@ from benchfleet.server.api.requests import Requests, coarse
 from benchfleet.server.api.resuming import Resumption
 from benchfleet.server.api.retrying import Retrying
 from benchfleet.server.api.scripts import script_for
+from benchfleet.server.api.usage import usage
 from benchfleet.server.gate import Gate
 from benchfleet.server.scheduler.submissions import check_room
 from benchfleet.server.store import acceptances
@@ -28,7 +29,16 @@ from benchfleet_proto.logins import Caller
 WORKERS = 16
 MAX_WAITING = 256
 
-AlwaysSlow = api.ReserveFiles | api.Glob | api.Retry | api.Reparse | api.Accept | api.ListAcceptances | api.GetScript
+AlwaysSlow = (
+    api.ReserveFiles
+    | api.Glob
+    | api.GetUsage
+    | api.Retry
+    | api.Reparse
+    | api.Accept
+    | api.ListAcceptances
+    | api.GetScript
+)
 Slow = api.Submit | AlwaysSlow
 
 
@@ -77,6 +87,8 @@ class SlowRequests:
             return await self.questions.expand(request)
         if isinstance(request, api.GetScript):
             return await script_for(request, self._state, self._history, self.questions)
+        if isinstance(request, api.GetUsage):
+            return await usage(self._state, self._index, request)
         if isinstance(request, api.Reparse):
             return await self._reparser.next_page(request)
         if isinstance(request, api.Accept):

@@ -17,7 +17,7 @@ from benchfleet_proto.api import GpuState, NodeState
 _HELP = {
     "controller_active": "1 on the active controller.",
     "jobs": "Unfinished jobs.",
-    "oldest_queued_seconds": "Since the oldest queued job was submitted.",
+    "oldest_queued_seconds": "Since the oldest queued job that is not paused was submitted.",
     "nodes": "Nodes.",
     "gpus": "GPUs in each state.",
     "node_state": "1 for a node's present state.",
@@ -50,7 +50,8 @@ def _samples(state: State) -> Iterator[Sample]:
     yield "controller_active", "", 1
     yield "jobs", '{state="queued"}', state.queued
     yield "jobs", '{state="running"}', len(state.attempts)
-    oldest = min((line.head.submission.submitted.at for line in state.queue.lines.values()), default=None)
+    waiting = (line for line in state.queue.lines.values() if not line.paused)
+    oldest = min((line.head.submission.submitted.at for line in waiting), default=None)
     yield "oldest_queued_seconds", "", max(time.time() - unix_time(oldest), 0) if oldest else 0
     nodes, gpus = dict.fromkeys(get_args(NodeState), 0), dict.fromkeys(get_args(GpuState), 0)
     for node in list(state.fleet.nodes.values()):

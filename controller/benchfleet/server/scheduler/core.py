@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from benchfleet.server.scheduler import (
     attempts,
     blame,
+    changes,
     departures,
     facts,
+    finishing,
     held_retries,
     reconciler,
     setups,
@@ -41,8 +43,11 @@ class Core:
         node_timeout: float,
         chance: Random,
         result_words: Callable[[JobSpec], ResultWords | None] = lambda spec: None,
+        max_gpus_per_owner: int | None = None,
     ) -> None:
         self.state = state
+        state.fleet.holdings.cap = max_gpus_per_owner
+        finishing.forget_announced(state)
         self.context = Context(state, chance, result_words)
         self.liveness = Liveness(self.context, judge, cluster, node_timeout)
         self._judge = judge
@@ -71,6 +76,7 @@ class Core:
             self._plan()
         if self.state.to_review:
             held_retries.review(self.context)
+        finishing.announce_due(self.context)
         effects, self.context.effects = self.context.effects, Effects()
         return effects
 
@@ -94,6 +100,7 @@ class Core:
 
     def submit(self, submitted: facts.Submitted) -> None:
         submissions.accept(self.context, submitted)
+        changes.inherit(self.context, submitted)
 
     def cancel(self, wanted: Sequence[IdRange], by: str) -> list[IdRange]:
         return submissions.cancel(self.context, wanted, by)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from benchfleet.server.scheduler.precision import Samples
 from benchfleet_proto.api import IdRange, Pin
+from benchfleet_proto.changes import Change
 from benchfleet_proto.experiments import Experiment, LaunchOrder
 from benchfleet_proto.messages import Gang, Inventory, LostRank, Workspace
 from benchfleet_proto.record import AttemptRecord, JobRecord, JobState, Metric, NodeShare, Reason
@@ -82,6 +83,8 @@ class Submitted(_Fact, frozen=True, kw_only=True):
     """The jobs to run again. If there are any, the submission has a job for each of them, and no other."""
     sweep: int | None = None
     """The submission that the retried jobs, or the launches, belong to."""
+    sweep_size: int | None = None
+    """For retries: the `submission_size` of the jobs that they repeat."""
     experiment: Experiment | None = None
     """Set if it opens an experiment. It then has no job of its own."""
     launches: list[LaunchOrder] = []
@@ -221,6 +224,43 @@ class CancelAsked(_Fact, frozen=True):
     by: str
 
 
+class JobsChanged(_Fact, frozen=True):
+    """Unfinished jobs, and repeats that `precision` may yet add, were paused, unpaused or given another priority."""
+
+    jobs: list[IdRange]
+    change: Change
+    by: str
+
+
+class LimitChanged(_Fact, frozen=True):
+    submission: int
+    max_parallel: int
+    side_by_side: int
+
+
+class SweepChanged(_Fact, frozen=True):
+    """All that has been changed in a whole sweep or experiment, for its later retries and trials to inherit."""
+
+    sweep: int
+    change: Change
+    by: str
+
+
+class Finished(_Fact, frozen=True, kw_only=True):
+    """A submission's end that has yet to be announced: in a snapshot, or as an experiment's driver reports it."""
+
+    submission: int
+    name: str
+    owner: str
+    outcomes: dict[JobState, int]
+    after_result: int
+    """The number of the result that must be in its stream first."""
+    reused: int = 0
+    sweep: int | None = None
+    key: str | None = None
+    """Keeps a report that is sent again from being announced again."""
+
+
 class IdsSkipped(_Fact, frozen=True):
     """Ids up to this one were in use before the broker lost them."""
 
@@ -253,6 +293,8 @@ class LiveSubmission(_Fact, frozen=True):
     bound: dict[str, str] = {}
     spare: list[IdRange] = []
     follows: list[NodeShare] = []
+    outcomes: dict[JobState, int] | None = None
+    """How its other jobs have ended. Earlier releases did not count that."""
     digests: dict[str, str] = {}
     samples: dict[str, Samples] = {}
 
@@ -309,6 +351,7 @@ class Cooldown(_Fact, frozen=True):
     gpus: tuple[int, ...]
     since: str
     seconds: float
+    owner: str = ""
 
 
 class Unpublished(_Fact, frozen=True):
@@ -337,6 +380,10 @@ Fact = (
     | RetriesReleased
     | RetriesDropped
     | CancelAsked
+    | JobsChanged
+    | LimitChanged
+    | SweepChanged
+    | Finished
     | IdsSkipped
     | AttemptClaimed
     | Counters

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from benchfleet.server.placement import Chooser, chooser_for
 from benchfleet.server.scheduler.facts import HoldKind, NodeGone
+from benchfleet.server.scheduler.holdings import Holdings
 from benchfleet.server.scheduler.jobs import Attempt, Job
 from benchfleet.server.scheduler.network import Location, Network
 from benchfleet.server.scheduler.queue import Line
@@ -29,6 +30,10 @@ class Tenant(Struct, frozen=True):
     gpus: tuple[int, ...]
     exclusive: bool = False
     ends_by: float = math.inf
+    owner: str = ""
+    """Whose share it counts towards. Empty for an attempt that is no longer wanted."""
+    kept: int = 0
+    """How many GPUs it keeps from others."""
 
 
 class Reservation(Struct, frozen=True):
@@ -160,6 +165,7 @@ class Fleet:
         self.reassessed = False
         """True if what the fleet could run at all has changed since the planner last looked."""
         self.spare_gpus = 0
+        self.holdings = Holdings()
         self._levels: dict[int, dict[Hashable, dict[str, Node]]] = {}
         self._unsorted: dict[Node, None] = {}
         self._with_gpus: set[str] = set()
@@ -193,6 +199,8 @@ class Fleet:
 
     def forget(self, fact: NodeGone) -> None:
         if node := self.nodes.get(fact.node):
+            for token in node.tenants:
+                self._give_back(node, token)
             node.lost = node.overdue = True
             self.reassess(node)
             self._sort(node)
@@ -213,12 +221,20 @@ class Fleet:
         return self._named[patterns]
 
     def occupy(self, node: Node, token: str, tenant: Tenant) -> None:
+        self._give_back(node, token)
         node.tenants[token] = tenant
+        if tenant.owner and node.name in self.nodes:
+            self.holdings.take(tenant.owner, (node.name, token), len(tenant.gpus), tenant.kept)
         self.reindex(node)
 
     def vacate(self, node: Node, token: str) -> None:
+        self._give_back(node, token)
         if node.tenants.pop(token, None):
             self.reopen(node)
+
+    def _give_back(self, node: Node, token: str) -> None:
+        if (tenant := node.tenants.get(token)) and tenant.owner and self.nodes.get(node.name) is node:
+            self.holdings.give_back(tenant.owner, (node.name, token), len(tenant.gpus), tenant.kept)
 
     def reassess(self, node: Node) -> None:
         """Work out again what the node can run, after a change of its inventory, health or holds."""

@@ -14,7 +14,6 @@ from benchfleet.server.scheduler.jobs import Job, Submission
 from benchfleet.server.scheduler.learning import FIRST_SAMPLE, better_chance, came_back_text, untried_place
 from benchfleet.server.scheduler.lessons import traits_of
 from benchfleet.server.scheduler.planner import effective_need
-from benchfleet.server.scheduler.queue import Party
 from benchfleet.server.scheduler.state import State
 from benchfleet.text import ranges
 from benchfleet_proto.record import Reason
@@ -141,9 +140,10 @@ def _watch(state: State, submission: Submission) -> None:
 def _may_go_on(state: State, submission: Submission) -> bool:
     """Whether the fleet could run a line that may hold a job of the submission."""
     submitted = submission.submitted
-    party = Party(submission.spec.priority, submitted.origin.owner)
     return any(
-        line.party == party
+        line.party.owner == submitted.origin.owner
+        and (submission.is_changed or line.party.priority == submission.spec.priority)
+        and line.paused in (None, submission)
         and line.head.id < submitted.id + submitted.count
         and matching.can_run(state.fleet, effective_need(state.fleet, line))
         for line in state.queue.lines.values()

@@ -1,6 +1,8 @@
 """Jobs that have not ended, with their submissions and running attempts."""
 
+import math
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -73,6 +75,22 @@ class Submission:
     printed_by: dict[str, set[str]] = field(default_factory=dict)
     """The steps that have been seen to print each declared metric."""
     lessons: Lessons = field(default_factory=Lessons)
+    outcomes: Counter[JobState] = field(default_factory=Counter)
+    """How its jobs have ended so far."""
+    is_counted: bool = True
+    """False while `outcomes` lacks the jobs that ended under an earlier release."""
+    is_changed: bool = False
+    """True once any of its jobs has been paused or given another priority."""
+
+    @property
+    def size(self) -> int | None:
+        """The records' `submission_size`."""
+        if self.submitted.sweep or self.submitted.retry_of:
+            return self.submitted.sweep_size
+        return self.outcomes.total() + self.unfinished if self.cells else self.submitted.count
+
+    def spare_jobs(self) -> Iterator["Job"]:
+        return (job for cell in self.cells.values() for job in cell.spare)
 
     @property
     def is_at_parallel_limit(self) -> bool:
@@ -93,6 +111,8 @@ class Job(Struct, eq=False):
     """None unless `precision` decides on repeats."""
     placed: Counter[object] | None = None
     """How often its cell has run on each node, and on each set of GPUs. The cell's repeats share it."""
+    paused_by: str | None = None
+    unpaused_at: float = -math.inf
 
     @property
     def spots(self) -> list[Spot]:
@@ -170,6 +190,7 @@ class Job(Struct, eq=False):
         return JobRecord(
             id=self.id,
             submission=submitted.sweep or submitted.id,
+            submission_size=self.submission.size,
             name=self.spec.name,
             owner=submitted.origin.owner,
             state=state,

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from benchfleet.server.placement import GpuNeed
 from benchfleet.server.scheduler import gangs, matching, reservations
+from benchfleet.server.scheduler.cap import Cap
 from benchfleet.server.scheduler.context import Context
+from benchfleet.server.scheduler.fair_share import FairShare
 from benchfleet.server.scheduler.fleet import Fleet, Node
 from benchfleet.server.scheduler.gangs import Placement
 from benchfleet.server.scheduler.jobs import Family, Job
@@ -36,7 +38,8 @@ class Planner:
         self._turns = context.state.turns
         self._start = start
         self._counter = count(1)
-        self._last_turn: dict[str, int] = {}
+        self._fair_share = FairShare(context.state)
+        self._cap = Cap(context.state, most) if (most := self._fleet.holdings.cap) else None
         self.job_in_hand: Job | None = None
         """The job that is being placed, to which a bug in placing is put down."""
 
@@ -53,18 +56,27 @@ class Planner:
                     reservations.release(fleet, node.reservation.line)
         for line in dict.fromkeys(node.reservation.line for node in fleet.changed.values() if node.reservation):
             reservations.bring_forward(fleet, line, now)
+        self._review_holdings()
         while fleet.changed or queue.fresh or queue.cleared:
             self._round(now)
             # A round empties a line when its jobs move to another, to wait for an artifact's path.
             while queue.emptied:
                 reservations.release(fleet, queue.emptied.pop())
+            self._review_holdings()
+
+    def _review_holdings(self) -> None:
+        if self._cap:
+            self._cap.review()
+        if moved := self._fleet.holdings.moved:
+            self._fair_share.review()
+            moved.clear()
 
     def _round(self, now: float) -> None:
         """Try each line that may have a new chance, in the order of `Lineup`."""
         fleet, queue = self._fleet, self._queue
         changed, fresh, cleared = fleet.changed, queue.fresh, queue.cleared
         fleet.changed, queue.fresh, queue.cleared = {}, {}, {}
-        lineup = Lineup(self._last_turn)
+        lineup = Lineup(fleet)
         lines = fresh | queue.concerned_by(changed) if changed else fresh
         for line in self._after_setups(lines, fresh, changed) if self._context.state.workspaces.are_wanted else lines:
             lineup.add(line)
@@ -75,13 +87,14 @@ class Planner:
             self.job_in_hand = line.head if line.jobs else None
             if obstacle := self._obstacle(line):
                 reservations.release(fleet, line)
+                self._fair_share.retire(line)
                 queue.park(line, obstacle)
             elif line.jobs:
                 need = ready_need(fleet, line)
                 if queue.watch(line, need.pinned_nodes):
                     fresh[line] = None
                 if self._try(line, need, None if line in fresh else changed, now):
-                    self._last_turn[line.party.owner] = next(self._counter)
+                    line.holding.last_turn = next(self._counter)
                     lineup.add(line)
                     # The start may have bound a `same_node` group, whose other jobs keep their place in this round.
                     for moved in [moved for moved in queue.fresh if moved.party == line.party] if line.home else ():
@@ -101,7 +114,7 @@ class Planner:
 
         It comes before any job starts, so that a sweep's first revision is not measured while the others are not built.
         """
-        state, building, kept = self._context.state, Lineup(self._last_turn), []
+        state, building, kept = self._context.state, Lineup(self._fleet), []
 
         def is_worth_trying(line: Line) -> bool:
             return line in fresh or has_a_chance(state, line, changed.values())
@@ -120,10 +133,16 @@ class Planner:
         return kept
 
     def _obstacle(self, line: Line) -> Obstacle | None:
-        """What stops the line on every node.
+        """What stops the line on every node."""
+        obstacle = self._obstacle_of_sweep(line)
+        if self._cap and obstacle:
+            self._cap.drop_claim(line)
+        elif self._cap and line.jobs:
+            return self._cap.obstacle(line, effective_need(self._fleet, line))
+        return obstacle
 
-        Jobs whose artifacts collide with a running job's first move to a line for that path, so that others get past.
-        """
+    def _obstacle_of_sweep(self, line: Line) -> Obstacle | None:
+        """Jobs whose artifacts collide with a running job's first move to a line for that path, so others get past."""
         if line.jobs and line.limited and line.limited.is_at_parallel_limit:
             return line.limited.family
         while self._turns.held and line.jobs and (collision := self._turns.collision((job := line.head).spots)):
@@ -137,6 +156,11 @@ class Planner:
         """Start the line's next job, or else reserve for it. `changed`, if given, has the only nodes worth a look."""
         fleet = self._fleet
         gpus = matching.gpus_needed(fleet, need)
+        if self._cap and gpus.count:
+            if (narrowed := self._cap.narrowed(line, need, gpus)) is None:
+                reservations.release(fleet, line)
+                return False
+            gpus = narrowed
         spare = gpus.count
         if changed is not None and fleet.changed:
             # A reservation that was released in this round is offered in this order too.
@@ -151,6 +175,9 @@ class Planner:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
         if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), alike, now)):
             line.ticket = None
+            self._fair_share.retire(line)
+            if self._cap:
+                self._cap.drop_claim(line)
             reservations.release(fleet, line)
             self._start(self._least_placed(line, placement), placement)
             if line.limited and line.limited.is_at_parallel_limit:
@@ -161,6 +188,8 @@ class Planner:
             line.ticket = next(self._counter)
         if need.pin and not set(line.reserved) <= set(need.pinned_nodes):
             reservations.release(fleet, line)
+        if not need.is_small:
+            self._fair_share.note_blocked(line, need)
         if not line.reserved and need.near:
             gangs.reserve_near(fleet, self._queue, line, need, partial(_fit_for_group, fleet, line, need), now)
         elif not line.reserved and not need.is_small:
@@ -196,7 +225,12 @@ class Planner:
             other = self._queue.line_of.get(job)
             if other is line or other is None:
                 return line.jobs.get(job)
-            if not other.need.recipe or other.reserved or other.home != line.home:
+            if (
+                not other.need.recipe
+                or other.reserved
+                or other.paused
+                or (other.home, other.party) != (line.home, line.party)
+            ):
                 return None
             is_ready = all(node.condition.workspaces.issuperset(other.jobs[job].builds) for node, _ in placement)
             return other.jobs[job] if is_ready and replace(other.need, recipe=line.need.recipe) == line.need else None

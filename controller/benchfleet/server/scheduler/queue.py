@@ -4,11 +4,13 @@ A line that cannot start is tried again only when what it waits for changes: one
 """
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+from benchfleet.server.scheduler.holdings import Holding, Holdings
 from benchfleet.server.scheduler.jobs import Family, Job, Submission
 from benchfleet.server.scheduler.needs import Need
 from benchfleet.server.scheduler.turns import Spot
@@ -16,8 +18,17 @@ from benchfleet.server.scheduler.turns import Spot
 FOLLOWING_PRIORITY = 2**31
 """Above any that a job can ask for."""
 
-Obstacle = Family | Spot
-"""What stops a line on every node: its sweep is at `max_parallel`, or a running job holds an artifact's path."""
+
+class AtCap(NamedTuple):
+    """The cap leaves an owner too few GPUs for jobs of this size."""
+
+    owner: str
+    gpus: int
+    has_claim: bool
+
+
+Obstacle = Family | Spot | AtCap
+"""What stops a line on every node: its sweep's `max_parallel`, an artifact's path that a running job holds, the cap."""
 
 
 class Home(NamedTuple):
@@ -30,13 +41,13 @@ class Home(NamedTuple):
 
 
 class Party(NamedTuple):
-    """One owner at one priority. Parties of equal priority take turns."""
+    """One owner at one priority. Of equal priorities, the owner who holds the fewest GPUs goes first."""
 
     priority: int
     owner: str
 
 
-LineKey = tuple[Party, Need, Submission | None, Home | None]
+LineKey = tuple[Party, Need, Submission | None, Home | None, Submission | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -46,11 +57,14 @@ class Line:
     limited: Submission | None
     """The jobs' submission, if it has a `max_parallel`."""
     home: Home | None
+    paused: Submission | None
+    """The jobs' submission, if they are paused. Such a line is never tried."""
+    holding: Holding
     jobs: dict[int, Job] = field(default_factory=dict)
     order: list[int] = field(default_factory=list)
     """A heap of ids. Those no longer in `jobs` are skipped."""
     ticket: int | None = None
-    """Drawn when the head first cannot start. Reservations bind only lines with a later ticket."""
+    """Drawn when the head first cannot start. Among equals, reservations bind only lines with a later ticket."""
     reserved: tuple[str, ...] = ()
     waits_for: tuple[str, ...] | int | None = None
     """The only nodes that could start it (none named: any node), or the number under which it is parked."""
@@ -61,15 +75,22 @@ class Line:
             heapq.heappop(self.order)
         return job
 
+    @property
+    def is_parked(self) -> bool:
+        return isinstance(self.waits_for, int)
+
     def outranks(self, other: "Line") -> bool:
-        """Whether this line may take what the other has reserved: by priority, then by the earlier ticket."""
-        if self.party.priority != other.party.priority:
-            return self.party.priority > other.party.priority
-        return self.ticket is not None and (other.ticket is None or self.ticket < other.ticket)
+        """Whether this line may take what the other has reserved: by priority, fewer GPUs held, an earlier ticket."""
+        return self._standing() < other._standing()
+
+    def _standing(self) -> tuple[int, int, float]:
+        held = self.holding.against_senior if self.holding.senior is self else self.holding.gpus
+        return -self.party.priority, held, self.ticket or math.inf
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
         self.lines: dict[LineKey, Line] = {}
         self.line_of: dict[int, Line] = {}
         """By job id. A job that runs or backs off is in no line."""
@@ -91,9 +112,11 @@ class Queue:
             home = Home(submission.family.bound.get(job.group), submission.group_needs[job.group])
             self._groups.setdefault((submission.family, job.group), {})[job.id] = job
         party = Party(FOLLOWING_PRIORITY if need.follows else spec.priority, submission.submitted.origin.owner)
-        key = (party, need, submission if spec.max_parallel else None, home)
+        limited = submission if submission.spec.max_parallel else None
+        key = (party, need, limited, home, None if job.paused_by is None else submission)
         if (line := self.lines.get(key)) is None:
-            line = self.lines[key] = Line(*key)
+            line = self.lines[key] = Line(*key, self._holdings.of(party.owner))
+            line.holding.lines += 1
             self.fresh[line] = None
             self.lines_wanting_disk += bool(need.disk)
         line.jobs[job.id] = job
@@ -109,7 +132,8 @@ class Queue:
             if not self._groups[group]:
                 del self._groups[group]
         if not line.jobs:
-            del self.lines[line.party, line.need, line.limited, line.home]
+            del self.lines[line.party, line.need, line.limited, line.home, line.paused]
+            line.holding.lines -= 1
             self._unwatch(line)
             self.fresh.pop(line, None)
             self.lines_wanting_disk -= bool(line.need.disk)

@@ -73,6 +73,7 @@ def release(fleet: Fleet, line: Line) -> None:
         node.reservation = None
         fleet.reopen(node)
     line.reserved = ()
+    line.holding.reserving.pop(line, None)
 
 
 def _hold(fleet: Fleet, queue: Queue, line: Line, chosen: list[tuple[Reservation, Node]]) -> None:
@@ -84,6 +85,7 @@ def _hold(fleet: Fleet, queue: Queue, line: Line, chosen: list[tuple[Reservation
         node.reservation = Reservation(line, offer.gpus, starts_by)
         fleet.reindex(node)
     line.reserved = tuple(node.name for _, node in chosen)
+    line.holding.reserving[line] = None
 
 
 def _soonest(fleet: Fleet, line: Line, need: Need, node: Node, now: float) -> Reservation | None:

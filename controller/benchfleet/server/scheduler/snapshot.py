@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import facts
+from benchfleet.server.scheduler import changing, facts
 from benchfleet.server.scheduler.state import State
 from benchfleet.text import ranges
 
@@ -42,11 +42,13 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
             submission.submitted,
             jobs=ranges.ranges_of(ids[first : first + submission.unfinished]),
             bound=submission.family.bound,
-            spare=ranges.ranges_of(job.id for cell in submission.cells.values() for job in cell.spare),
+            spare=ranges.ranges_of(job.id for job in submission.spare_jobs()),
             follows=submission.follows,
+            outcomes=submission.outcomes if submission.is_counted else None,
             digests=submission.family.digests,
             samples={key: cell.samples for key, cell in submission.cells.items()},
         )
+        yield from changing.as_facts(state, submission)
         yield from submission.lessons.as_facts(number)
     yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.retried.values())
     for attempt in state.attempts.values():
@@ -60,5 +62,7 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
             yield facts.CancelAsked(job.id, attempt.cancelled_by)
     yield from (setup.setup for setup in state.workspaces.setups.values() if setup.setup)
     yield from state.cooldowns
+    yield from state.sweep_changes.values()
+    yield from state.finishes
     yield from (facts.Unpublished(submitted=submitted) for submitted in state.specs.items)
     yield from (facts.Unpublished(result=result) for result in state.results.items)

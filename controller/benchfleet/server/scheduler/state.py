@@ -10,7 +10,7 @@ from typing import Generic, TypeVar, assert_never
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import facts
+from benchfleet.server.scheduler import changing, facts
 from benchfleet.server.scheduler.expansion import jobs_of, same_node_group
 from benchfleet.server.scheduler.fleet import Fleet, Tenant
 from benchfleet.server.scheduler.jobs import Attempt, Cell, Family, Job, Submission
@@ -23,7 +23,7 @@ from benchfleet.server.scheduler.workspaces import Workspaces
 from benchfleet.text import ranges
 from benchfleet_proto.api import IdRange
 from benchfleet_proto.messages import Exit
-from benchfleet_proto.record import JobRecord
+from benchfleet_proto.record import JobRecord, JobState
 
 MAX_REMEMBERED_KEYS = 20_000
 """How many idempotency keys are kept: a minute's worth, the time a client repeats itself, at 300 a second."""
@@ -40,6 +40,10 @@ class Backlog(Generic[T]):
         self.items: deque[T] = deque()
         self.stored = 0
 
+    @property
+    def decided(self) -> int:
+        return self.stored + len(self.items)
+
     def drop_through(self, number: int) -> list[T]:
         dropped = [self.items.popleft() for _ in range(min(number - self.stored, len(self.items)))]
         self.stored += len(dropped)
@@ -53,7 +57,7 @@ class State:
         self.unix_time = unix_time
         """The wall clock. It dates records, and tells a replay how much of a cooldown is left."""
         self.fleet = Fleet()
-        self.queue = Queue()
+        self.queue = Queue(self.fleet.holdings)
         self.jobs: dict[int, Job] = {}
         self.retried: dict[int, Job] = {}
         """The unfinished jobs that have had an attempt end."""
@@ -70,6 +74,8 @@ class State:
         self.claimed: dict[str, None] = {}
         self.results: Backlog[JobRecord] = Backlog()
         self.specs: Backlog[facts.Submitted] = Backlog()
+        self.finishes: deque[facts.Finished] = deque()
+        self.sweep_changes: dict[int, facts.SweepChanged] = {}
         self.ended_since_snapshot = 0
         self.overdue: list[Job] = []
         """Jobs whose `queue_timeout` has passed, for the core to end."""
@@ -116,6 +122,14 @@ class State:
                 _remember(self.keys, fact.key, fact.id, MAX_REMEMBERED_KEYS)
                 self.specs.items.append(fact)
                 self._expand(fact, None)
+                if not (fact.count or fact.experiment):  # Every cell of a resumed sweep was reused.
+                    self._note_finish(fact, {})
+            case facts.JobsChanged() | facts.LimitChanged() | facts.SweepChanged():
+                changing.apply(self, fact)
+            case facts.Finished():
+                self.finishes.append(fact)
+                if fact.key:
+                    _remember(self.keys, fact.key, fact.submission, MAX_REMEMBERED_KEYS)
             case facts.RepeatAdded():
                 job = self.submissions[fact.submission].cells[fact.cell].spare.popleft()
                 self._enter([job])
@@ -236,6 +250,8 @@ class State:
         for group, node in (live or submitted).bound.items():
             self.queue.bind(family, group, family.bound.get(group, node))
         submission = Submission(submitted, spec, family, follows=live.follows if live else [])
+        if live:
+            submission.outcomes, submission.is_counted = Counter(live.outcomes), live.outcomes is not None
         family.digests = (live or submitted).digests | family.digests
         needs = Needs(spec, submitted.allowed_gpus, family_id)
         placed: dict[int, Counter[object]] = {}
@@ -285,21 +301,25 @@ class State:
         if submission.followers:
             self._queue_next_of_trial(submission)
         else:
-            self._limit_wait(jobs)
+            self.limit_wait(jobs)
 
     def _queue_next_of_trial(self, trial: Submission) -> None:
         job = trial.followers.pop(next(iter(trial.followers)))
         partners = tuple(other.need.recipe for other in trial.followers.values() if other.need.recipe)
         follows = tuple((share.node, share.gpus) for share in trial.follows)
         self.queue.add(job, replace(job.need, partners=partners, follows=follows))
-        self._limit_wait([job])
+        self.limit_wait([job])
 
-    def _limit_wait(self, jobs: list[Job]) -> None:
-        """Start the `queue_timeout` of jobs of one submission that have just been queued."""
+    def limit_wait(self, jobs: list[Job]) -> None:
+        """Start the `queue_timeout` of jobs of one submission that have just been queued or unpaused."""
         if not (seconds := jobs[0].spec.queue_timeout):
             return
-        ids, attempts = ranges.ranges_of(job.id for job in jobs), len(jobs[0].earlier)
-        self.after(seconds, lambda: self.overdue.extend(j for j in self.jobs_in(ids) if len(j.earlier) == attempts))
+        ids, attempts, began = ranges.ranges_of(job.id for job in jobs), len(jobs[0].earlier), self.now
+
+        def has_waited(job: Job) -> bool:
+            return len(job.earlier) == attempts and job.paused_by is None and job.unpaused_at <= began
+
+        self.after(seconds, lambda: self.overdue.extend(filter(has_waited, self.jobs_in(ids))))
 
     def _start(self, fact: facts.AttemptStarted) -> None:
         job, token = self.jobs[fact.job], fact.record.token
@@ -319,8 +339,9 @@ class State:
             self.turns.take(token, job.spots)
         ends_by = math.inf if job.need.timeout is None else self.now + job.need.timeout
         for share in fact.record.nodes:
-            tenant = Tenant(job.id, share.gpus, job.need.exclusive, ends_by)
-            self.fleet.occupy(self.fleet.nodes[share.node], token, tenant)
+            node, owner = self.fleet.nodes[share.node], job.submission.submitted.origin.owner
+            kept = len(node.gpus if job.need.exclusive else share.gpus)
+            self.fleet.occupy(node, token, Tenant(job.id, share.gpus, job.need.exclusive, ends_by, owner, kept))
 
     def _end_attempt(self, fact: facts.AttemptEnded) -> None:
         job = self.jobs[fact.job]
@@ -334,8 +355,9 @@ class State:
         if (seconds := job.spec.cooldown) and record.ended_at:
             for rank, share in enumerate(record.nodes):
                 if rank not in record.lost_ranks:
+                    owner = job.submission.submitted.origin.owner
                     self._cool_down(
-                        facts.Cooldown(job.id, record.token, share.node, share.gpus, record.ended_at, seconds)
+                        facts.Cooldown(job.id, record.token, share.node, share.gpus, record.ended_at, seconds, owner)
                     )
         if fact.ending:
             self._finish(job, fact.ending)
@@ -365,7 +387,7 @@ class State:
             self.fleet.vacate(node, key)
 
         self.cooldowns[rest] = None
-        self.fleet.occupy(node, key, Tenant(rest.job, rest.gpus, ends_by=self.now + left))
+        self.fleet.occupy(node, key, Tenant(rest.job, rest.gpus, False, self.now + left, rest.owner, len(rest.gpus)))
         self.after(left, end)
 
     def _release(self, job: Job) -> None:
@@ -387,7 +409,7 @@ class State:
         backs_off = self.jobs.get(job.id) is job and not job.attempt and job.id not in self.queue.line_of
         if backs_off and len(job.earlier) == attempts and not job.submission.lessons.is_held(job.id):
             self.queue.add(job, need_for_retry(self.fleet, job))
-            self._limit_wait([job])
+            self.limit_wait([job])
 
     def _review_later(self, submission: Submission) -> None:
         if submission.lessons.held:
@@ -413,8 +435,23 @@ class State:
         if ending.state == "succeeded" and job.submission.submitted.spec.repeat > 1:
             job.submission.lessons.note_passed(job.cell_key)
         self.drop(job)
+        job.submission.outcomes[ending.state] += 1
         self.ended_since_snapshot += 1
         self.results.items.append(job.result(ending))
+        if not (job.submission.unfinished or job.submission.submitted.launches):
+            self._note_finish(job.submission.submitted, job.submission.outcomes)
+
+    def _note_finish(self, submitted: facts.Submitted, outcomes: dict[JobState, int]) -> None:
+        finish = facts.Finished(
+            submission=submitted.id,
+            name=submitted.spec.name,
+            owner=submitted.origin.owner,
+            outcomes=outcomes,
+            after_result=self.results.decided,
+            reused=ranges.count(submitted.reused),
+            sweep=submitted.sweep,
+        )
+        self.finishes.append(finish)
 
     def _change_hold(self, fact: facts.HoldChanged) -> None:
         node = self.fleet.nodes[fact.node]

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import attempts, facts, matching, pins, visibility
+from benchfleet.server.scheduler import attempts, cap, facts, matching, pins, visibility
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.expansion import jobs_of
 from benchfleet.server.scheduler.jobs import Job
@@ -39,6 +39,7 @@ def draft(context: Context, key: str, spec: JobSpec, origin: Origin) -> facts.Su
     if count > MAX_JOBS_PER_SUBMISSION:
         raise InputError(f"this makes {count:,} jobs, and the limit is {MAX_JOBS_PER_SUBMISSION:,}; split the sweep")
     check_room(state, count)
+    cap.refuse_too_large(state.fleet, (needs.of(params, targets[0] if targets else None) for params in every))
     _check_workspaces(spec, every)
     submitted = facts.Submitted(
         id=state.next_id,
@@ -127,7 +128,11 @@ def warnings(state: State, submitted: facts.Submitted) -> list[str]:
     needs = Needs(spec, submitted.allowed_gpus)
     every = (params for _, (_, params, _) in jobs_of(submitted)) if needs.keys else [{}]
     distinct = dict.fromkeys(replace(need, recipe=None) for need in dict.fromkeys(needs.of(one, None) for one in every))
-    misses = dict.fromkeys(miss for need in distinct if (miss := matching.nearest_miss(state.fleet, need)))
+    misses = dict.fromkeys(
+        miss
+        for need in distinct
+        if (miss := matching.nearest_miss(state.fleet, need) or cap.too_large(state.fleet, need))
+    )
     return list(misses)[:MAX_WARNINGS]
 
 

@@ -5,13 +5,14 @@ import math
 from msgspec.structs import asdict, replace
 
 from benchfleet.server.placement import describe
-from benchfleet.server.scheduler import matching, setups
+from benchfleet.server.scheduler import cap, matching, setups
 from benchfleet.server.scheduler.fleet import Fleet, Node
 from benchfleet.server.scheduler.jobs import Job
 from benchfleet.server.scheduler.learning import why_held
 from benchfleet.server.scheduler.needs import Need
 from benchfleet.server.scheduler.planner import effective_need, ready_need
 from benchfleet.server.scheduler.queue import Line
+from benchfleet.server.scheduler.rivals import Rivals
 from benchfleet.server.scheduler.state import State
 from benchfleet.text.wording import first_few, natural_order
 from benchfleet_proto.api import GpuState, GpuView, NodeState, NodeView
@@ -30,7 +31,7 @@ class JobViews:
     """Records of unfinished jobs, for one answer: each line's reason is worked out once."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self._rivals = state, Rivals(state)
         self._reasons: dict[Line, tuple[Reason, list[SetupRecord]]] = {}
 
     def record(self, job: Job) -> JobRecord:
@@ -40,6 +41,8 @@ class JobViews:
                 None if by is None else Reason("cancelling", f"cancelled by {by}; its processes are ending")
             )
         state = self._state
+        if job.paused_by is not None:
+            return job.record(Reason("paused", f"it was paused by {job.paused_by}; `benchfleet unpause` lets it run"))
         if job.id in job.submission.followers:
             return job.record(Reason("follows", f"it runs straight after job {job.id - 1}, on the same GPUs"))
         if job.submission.lessons.is_held(job.id):
@@ -49,7 +52,10 @@ class JobViews:
         if state.turns.held and (collision := state.turns.collision(job.spots)):
             return job.record(Reason("takes_turns", f"a running job also brings back {'/'.join(collision.own)}"))
         if line not in self._reasons:
-            self._reasons[line] = self._with_setups(line, _why_waiting(state.fleet, line))
+            reason, running = self._with_setups(line, _why_waiting(state.fleet, line))
+            if reason.code in ("busy", "reserved"):
+                reason = Reason(reason.code, reason.text + self._rivals.text(line))
+            self._reasons[line] = reason, running
         (reason, running), head = self._reasons[line], line.head
         if head is not job and reason.code in ("busy", "reserved"):
             reason = Reason("behind", f"it is in line behind job {head.id}, and {reason.text}")
@@ -88,6 +94,10 @@ def _why_waiting(fleet: Fleet, line: Line) -> Reason:
     # The nearest miss takes a look at every node. Only a gang can fit on each of its nodes, and still miss.
     if (need.nodes > 1 or not can_run) and (miss := matching.nearest_miss(fleet, need)):
         return Reason("unsatisfiable", miss)
+    if too_large := cap.too_large(fleet, need):
+        return Reason("unsatisfiable", too_large)
+    if at_cap := can_run and cap.why_stopped(fleet, line, need):
+        return Reason("owner_cap", at_cap)
     if not can_run:
         return Reason("unavailable", f"what could run it is out of use: {_obstacles(fleet, need)}")
     gpus = matching.gpus_needed(fleet, need)

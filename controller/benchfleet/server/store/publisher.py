@@ -50,7 +50,7 @@ class Publisher(Generic[T]):
 
     @property
     def decided(self) -> int:
-        return self._backlog.stored + len(self._backlog.items)
+        return self._backlog.decided
 
     async def resume(self, cluster: str) -> bool:
         """Skip what the stream has already. True if it is ahead of the journal, which must then have lost its end."""

@@ -1,8 +1,10 @@
 """Taking over: rebuilding the state, and fencing the previous controller off."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
+import msgspec
 import structlog
 from nats.aio.client import Client
 
@@ -14,9 +16,16 @@ from benchfleet.server.store.journal import Journal
 from benchfleet.server.store.publisher import Publisher
 from benchfleet.server.store.record_size import encode_record
 from benchfleet_proto import subjects
-from benchfleet_proto.record import JobRecord
+from benchfleet_proto.record import JobRecord, JobState
 
 log = structlog.get_logger()
+
+
+class _Ended(msgspec.Struct):
+    state: JobState
+
+
+_decode_state = msgspec.json.Decoder(_Ended).decode
 
 
 @dataclass
@@ -53,8 +62,19 @@ async def recover(nats: Client, index: Index, previous: Recovered | None) -> Rec
     if any(ahead) or mended:
         for job in [job for job in state.jobs.values() if index.record(job.id)]:
             state.drop(job)
+            job.submission.is_counted = False
         await journal.write_snapshot(snapshot(state))
+    _count_outcomes(state, index)
     return Recovered(state, journal, results, specs)
+
+
+def _count_outcomes(state: State, index: Index) -> None:
+    """Count from their results how jobs ended, where the journal does not say."""
+    for submission in [one for one in state.submissions.values() if not one.is_counted]:
+        own = range(submission.submitted.id, submission.submitted.id + submission.submitted.count)
+        ended = {job: _decode_state(body).state for job, body in index.between(own[0], own[-1])}
+        ended |= {record.id: record.state for record in state.results.items if record.id in own}
+        submission.outcomes, submission.is_counted = Counter(ended.values()), True
 
 
 def _has_lost(journal: Journal, ours: Journal) -> bool:
