@@ -46,7 +46,7 @@ def job_from_arguments(args: argparse.Namespace) -> tuple[str | list[str], dict[
     """The `source` and the `overrides` for `load_job`."""
     overrides: dict[str, object] = {key: getattr(args, key) for key in (*_VALUE_FLAGS, *_SWITCHES)}
     if args.env:
-        overrides["env"] = dict(_assignment("--env", text, "NAME=VALUE") for text in args.env)
+        overrides["env"] = dict(assignment("--env", text, "NAME=VALUE") for text in args.env)
     if args.set:
         overrides["set"] = _axes(args.set)
     if args.on:
@@ -77,7 +77,7 @@ def _source(words: list[str], command: list[str] | None) -> str | list[str]:
     return words[0]
 
 
-def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
+def assignment(flag: str, text: str, form: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise InputError(f"{flag}: expected {form}, not {text!r}")
@@ -87,7 +87,7 @@ def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
 def _axes(assignments: list[str]) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for text in assignments:
-        key, listed = _assignment("--set", text, "KEY=A,B")
+        key, listed = assignment("--set", text, "KEY=A,B")
         values = [value.replace("\\,", ",").strip() for value in re.split(r"(?<!\\),", listed)]
         if "" in values:
             # Most often an unset shell variable or a stray comma, which would run a job that nobody meant.

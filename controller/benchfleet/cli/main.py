@@ -51,6 +51,7 @@ COMMANDS = {
         "topo": "show the links between a node's GPUs",
         "add": "bring hosts into the cluster over ssh, or upgrade them",
         "remove": "take nodes out for good, once their jobs have ended",
+        "check": "test each GPU, link and node against its peers and the last check",
         "drain": "give a node or a GPU no new jobs",
         "resume": "lift a drain or a quarantine",
     },

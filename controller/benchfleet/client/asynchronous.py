@@ -26,6 +26,7 @@ from benchfleet_proto.usage import Grouping, Usage
 
 if TYPE_CHECKING:
     from benchfleet.analysis.history import History, Query
+    from benchfleet.check.report import Report
     from benchfleet.client.artifacts import SavedArtifact
     from benchfleet.client.experimenting import Watch
     from benchfleet.client.importing import ImportSummary
@@ -142,6 +143,30 @@ class AsyncClient(FleetClient):
         from benchfleet.experiments.tune.design import Tuning
 
         return await self._experiment(job, Tuning(metric, require, better, seed), options, budget, resume, watch)
+
+    async def check(
+        self,
+        on: str | Sequence[str] = (),
+        *,
+        on_drained: bool = False,
+        drain: bool = False,
+        accept: bool = False,
+        wait: float | str = 60,
+        python: str | None = None,
+        image: str | None = None,
+        setup: str | None = None,
+        env: Mapping[str, str] = {},
+    ) -> "Report":
+        """Test the hardware of the nodes that `on` names, or of all. The options are like the command's flags."""
+        from benchfleet.client.checking import Checker, patience_of
+
+        options = {"on_drained": on_drained, "image": image, "setup": setup}
+        variables = {**env, "CHECK_PYTHON": python} if python else env
+        checker = Checker(
+            self._channel, self.owner, self._notice, self.submit, self.drain, options, variables, patience_of(wait)
+        )
+        await self._start_local_cluster()
+        return await checker.run(await self.nodes(), [on] if isinstance(on, str) else on, drain, accept)
 
     async def import_logs(self, folder: str | Path, *, name: str, pattern: str | Sequence[str]) -> "ImportSummary":
         """Make a finished job of each log whose name matches a pattern such as `{model}__fa{fa}.log`."""

@@ -94,6 +94,7 @@ class Client:
     cancel = _blocking(AsyncClient.cancel)
     retry = _blocking(AsyncClient.retry)
     nodes = _blocking(AsyncClient.nodes)
+    check = _blocking(AsyncClient.check)
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
     add = _blocking(AsyncClient.add)

@@ -1,7 +1,6 @@
 """Fetching a name's history and its accepted levels, and accepting new ones."""
 
 import asyncio
-import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -11,9 +10,10 @@ from benchfleet.analysis.history.gate import Accepted, present_levels
 from benchfleet.analysis.history.query import Question
 from benchfleet.analysis.saved import without_repeats
 from benchfleet.client import waiting
-from benchfleet.client.channel import LARGE_REQUEST_SECONDS, NO_ANSWER_SECONDS, Channel, list_jobs
+from benchfleet.client.acceptances import read_acceptances, store_levels
+from benchfleet.client.channel import NO_ANSWER_SECONDS, Channel, list_jobs
 from benchfleet_proto import api
-from benchfleet_proto.acceptances import MAX_LEVELS_PER_MESSAGE, MAX_NOTE_CHARACTERS, Acceptance, Signature
+from benchfleet_proto.acceptances import MAX_NOTE_CHARACTERS, Signature
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.masking import masked
 from benchfleet_proto.record import JobRecord, timestamp
@@ -58,18 +58,12 @@ async def _accept(channel: Channel, history: History, names: Iterable[str], sign
     if not history.series:
         raise InputError("there is no level to accept yet, as no job has given a result")
     for name in names:
-        levels = list(present_levels(series for series in history.series if series.name == name).items())
-        for start in range(0, len(levels), MAX_LEVELS_PER_MESSAGE):
-            acceptance = Acceptance(signature=signature, levels=dict(levels[start : start + MAX_LEVELS_PER_MESSAGE]))
-            request = api.Accept(key=os.urandom(16).hex(), name=name, acceptance=acceptance)
-            await channel.call(request, int, LARGE_REQUEST_SECONDS)
+        levels = present_levels(series for series in history.series if series.name == name)
+        await store_levels(channel, name, levels, signature)
 
 
 async def _accepted(channel: Channel, name: str) -> Accepted:
     accepted: Accepted = {}
-    after = 0
-    while page := await channel.call(api.ListAcceptances(name=name, after=after), list[tuple[int, Acceptance]]):
-        after = page[-1][0]
-        for _, acceptance in page:
-            accepted |= {(name, key): (level, acceptance.signature) for key, level in acceptance.levels.items()}
+    async for acceptance in read_acceptances(channel, name):
+        accepted |= {(name, key): (level, acceptance.signature) for key, level in acceptance.levels.items()}
     return accepted
