@@ -121,7 +121,7 @@ def start(argv, flags, **environment):
     environment |= IMAGE_ENV | dict(one.split("=", 1) for one in flags.get("--env", []))
     os.chdir("/")
     defaults = (signal.SIGPIPE, signal.SIGXFSZ)
-    return os.posix_spawn(argv[0], argv, environment, setsid=True, setsigdef=defaults)
+    return os.posix_spawnp(argv[0], argv, environment, setsid=True, setsigdef=defaults)
 
 
 def wait(pid):
@@ -130,7 +130,7 @@ def wait(pid):
 
 
 def run(*arguments):
-    flags = parse(words := list(arguments), ("--rm", "--interactive", "--no-healthcheck"), VALUES)
+    flags = parse(words := list(arguments), ("--rm", "--detach", "--interactive", "--no-healthcheck"), VALUES)
     image_id, _ = find(words[0])
     mounts = [dict(one.partition("=")[::2] for one in row) for row in csv.reader(flags["--mount"])]
     for mount in mounts:
@@ -144,13 +144,16 @@ def run(*arguments):
     save(f"containers/{name}", image_id)
     save("runs", flags | {"--mount": mounts}, "a")
     time.sleep(load("delay", 0))
-    code = wait(start([*flags["--entrypoint"], *words[1:]], flags, CONTAINER=name))
+    pid = start([*flags["--entrypoint"], *words[1:]], flags, CONTAINER=name)
+    if "--detach" in flags:
+        return
+    code = wait(pid)
     remove("--force", "--volumes", name)
     sys.exit(code)
 
 
 def execute(*arguments):
-    flags = parse(words := list(arguments), ("--tty",), ["--env"])
+    flags = parse(words := list(arguments), ("--tty", "--interactive"), ["--env"])
     if (image_id := load(f"containers/{words[0]}")) is None:
         fail(f"no such container {words[0]}")
     time.sleep(load("delay", 0))

@@ -34,6 +34,12 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Container:
+    starts: list[list[str]]
+    remove: list[str]
+
+
+@dataclass(frozen=True)
 class Script:
     notes: list[str]
     declared_secrets: dict[str, str]
@@ -44,8 +50,7 @@ class Script:
     """The folder that holds the shipped files."""
     cpus: str | None
     workdir: str
-    container: tuple[list[str], list[str]] | None
-    """The commands that start it and remove it."""
+    container: Container | None
     commands: list[Command]
 
     def text(self, words: Words) -> str:
@@ -69,7 +74,7 @@ class Script:
         lines.append(f"cd {words.quote(self.workdir)} || exit")
         endings = ['rmdir "$BENCHFLEET_SCRATCH" 2>/dev/null || echo "the scratch folder is $BENCHFLEET_SCRATCH" >&2']
         if self.container:
-            endings.insert(0, f"{words.join(self.container[1])} >/dev/null")
+            endings.insert(0, f"{words.join(self.container.remove)} >/dev/null")
         if any(command.step.background for command in self.commands):
             lines.append("background=")
             endings.insert(0, 'for group in $background; do kill -TERM "-$group" 2>/dev/null; done')
@@ -81,7 +86,7 @@ class Script:
             "trap 'exit 130' INT TERM",
         ]
         if self.container:
-            lines.append(f"{words.join(self.container[0])} >/dev/null || exit")
+            lines += (f"{words.join(start)} >/dev/null || exit" for start in self.container.starts)
         if any(command.takes_secrets for command in self.commands):
             lines.append(_SEND_SECRETS)
         if any(command.step.ready for command in self.commands):
@@ -91,23 +96,31 @@ class Script:
     def _steps(self, words: Words) -> list[str]:
         first, *others = (command.variables for command in self.commands)
         shared = {name: value for name, value in first.items() if all(other.get(name, 0) == value for other in others)}
-        lines = ["", *_settings(shared, words), "status=0"]
+        lines = ["", *_settings(shared, words)]
+        if not others and (only := self.commands[0]).step.on_error == "stop" and not only.step.background:
+            return [*lines, "", *words.comment(only.text), self._start(only, words)]
+        lines.append("status=0")
         for command in self.commands:
             step, own = command.step, {name: value for name, value in command.variables.items() if name not in shared}
-            odd = [f"{name}={value}" for name, value in command.variables.items() if value and not is_identifier(name)]
-            argv = [*["setsid"] * step.background, *(["env", *odd] if odd else []), *command.argv]
-            start = f"exec {words.join(argv)}" + " </dev/null" * (not command.takes_secrets)
-            if command.takes_secrets:
-                start = f"{start} <<END\n$(secrets {' '.join(self.declared_secrets)})\nEND"
             noted = "|| true" if step.on_error == "continue" else '|| { code=$?; [ "$status" != 0 ] || status=$code; }'
             lines += ["", *words.comment(f"{step.name}: {command.text}")]
             lines.append("if true; then" if step.always else 'if [ "$status" = 0 ]; then')
-            lines += ["    (", *(f"        {line}" for line in (*_settings(own, words), start))]
+            lines += ["    (", *(f"        {line}" for line in (*_settings(own, words), self._start(command, words)))]
             lines.append('    ) & background="$background $!"' if step.background else f"    ) {noted}")
             if step.ready:
                 lines.append(f"    ready {words.quote(step.ready)} {step.ready_timeout:.0f} {noted}")
             lines.append("fi")
         return [*lines, 'exit "$status"']
+
+    def _start(self, command: Command, words: Words) -> str:
+        """The line that runs a step. A background step leads a process group, so that all of it can be ended."""
+        odd = [f"{name}={value}" for name, value in command.variables.items() if value and not is_identifier(name)]
+        # Without `env`, the shell would take a program such as `echo` or `time` for its own.
+        launcher = ["env", *odd] if odd or "/" not in command.argv[0] else []
+        line = "exec setsid " * command.step.background + words.join([*launcher, *command.argv])
+        if command.takes_secrets:
+            return f"{line} <<END\n$(secrets {' '.join(self.declared_secrets)})\nEND"
+        return f"{line} </dev/null"
 
 
 def _settings(variables: Variables, words: Words) -> list[str]:

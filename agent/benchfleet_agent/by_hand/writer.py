@@ -11,11 +11,18 @@ from msgspec.structs import replace
 
 from benchfleet_agent import stored
 from benchfleet_agent.attempt import Attempt, Record, StartRefused
-from benchfleet_agent.by_hand.script import Command, Script
+from benchfleet_agent.by_hand.script import Command, Container, Script
 from benchfleet_agent.by_hand.words import Words
 from benchfleet_agent.files import FileCache
 from benchfleet_agent.gpus import Monitor
-from benchfleet_agent.images.commands import SHELL, ContainerParts, remove_command, run_flags, user_variables
+from benchfleet_agent.images.commands import (
+    SHELL,
+    ContainerParts,
+    container_name,
+    remove_command,
+    run_flags,
+    user_variables,
+)
 from benchfleet_agent.pipelines import with_checked_pipelines
 from benchfleet_agent.planning import Planner, Resolved, applies, free_port, job_variables
 from benchfleet_agent.provenance.description import Launch, command_text
@@ -26,6 +33,7 @@ from benchfleet_agent.workspaces.setups import Setups
 from benchfleet_agent.wrapper import Entry, wrap
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import WriteScript, WrittenScript
+from benchfleet_proto.spec import param_text
 from benchfleet_proto.substitution import substitute
 from benchfleet_proto.units import KIB
 from benchfleet_proto.workspaces import HOST_STEPS, PULL_STEP
@@ -33,6 +41,7 @@ from benchfleet_proto.workspaces import HOST_STEPS, PULL_STEP
 MAX_COPIES = 4
 """How many jobs' shipped files lie ready for their scripts. An agent that starts deletes them all."""
 MAX_SCRIPT_BYTES = 700 * KIB
+LONGEST_SLEEP_SECONDS = 2**31 - 1
 
 log = structlog.get_logger()
 
@@ -76,13 +85,12 @@ class ScriptWriter:
         paths = {scratch: "BENCHFLEET_SCRATCH"}
         if record.makes:
             paths[self._state.workspace(record.makes.key)] = "BENCHFLEET_SOURCE"
-        name = f"by-hand-{order.token}"
         launches = [one for one in resolved.launches if applies(one.step, job)]
         launches = [one for one in launches if not (record.makes and one.step.name == PULL_STEP)]
         if not launches:
             raise InputError("none of the job's steps ran there")
         entry = self._entry(record, resolved, container)
-        commands = [self._command(record, resolved, one, entry, container, name) for one in launches]
+        commands = [self._command(record, resolved, one, entry, container, order.token) for one in launches]
         script = Script(
             notes=self._notes(record),
             declared_secrets={secret: planner.secrets.file(secret) for secret in job.spec.secrets},
@@ -92,10 +100,11 @@ class ScriptWriter:
             workdir=scratch
             if (container or resolved.wrapper) and not _is_on_host(resolved, paths)
             else resolved.workdir,
-            container=container and self._container(record, resolved, container, name),
+            container=container and self._container(record, resolved, container, order.token),
             commands=commands,
         )
-        given = {key: value for launch in launches for key, value in (launch.keys | launch.given).items()}
+        given = {key: param_text(value) for key, value in job.params.items()}
+        given |= {name: value for launch in launches for name, value in launch.given.items()}
         return script.text(Words(paths, planner.secrets.guessed(job), planner.environment | given))
 
     def _notes(self, record: Record) -> list[str]:
@@ -123,12 +132,18 @@ class ScriptWriter:
         launch: Launch,
         entry: Entry,
         container: ContainerParts | None,
-        name: str,
+        token: str,
     ) -> Command:
         job, step = record.assignment, launch.step
         argv = with_checked_pipelines(launch.arguments) if isinstance(step.command, list) else launch.arguments
+        if not argv:
+            raise InputError("a step's command is empty once its parameters are filled in")
         variables = job_variables(job.spec, launch, resolved.fixed)
-        wrapper = [container.engine.program, "exec", "--interactive", name] if container else resolved.wrapper
+        wrapper = (
+            [container.engine.program, "exec", "--interactive", container_name(token)]
+            if container
+            else resolved.wrapper
+        )
         if is_wrapped := bool(wrapper) and not (record.makes and step.name in HOST_STEPS):
             argv = [*wrapper, *wrap(argv, None, entry._replace(variables=entry.variables | variables))[0]]
         # A job's HOME or DOCKER_HOST would lead a container's client to another engine.
@@ -136,20 +151,19 @@ class ScriptWriter:
         step = replace(step, ready=step.ready and substitute(step.ready, resolved.values))
         return Command(step, command_text(job, launch.step, ()), outside, argv, is_wrapped and bool(job.spec.secrets))
 
-    def _container(
-        self, record: Record, resolved: Resolved, parts: ContainerParts, name: str
-    ) -> tuple[list[str], list[str]]:
+    def _container(self, record: Record, resolved: Resolved, parts: ContainerParts, token: str) -> Container:
         workspace, program = record.assignment.workspace, parts.engine.program
         assert workspace and workspace.image
+        name = container_name(token)
         named = f"{workspace.image.partition('@')[0]}@{workspace.digest}" if workspace.digest else workspace.image
         _, mounts, links = self._planner.mounts(record, parts, resolved, [])
-        start = [program, "run", "--rm", "--detach", "--interactive", "--name", name]
+        start = [program, "run", "--rm", "--detach", "--name", name]
         start += [*run_flags(parts, self._planner.user, mounts), "--entrypoint", SHELL, parts.image_id or named]
-        home = user_variables(parts.engine, self._planner.user).get("HOME")
-        return [*start, "-c", f"{f'HOME={home}; ' if home else ''}{links}read -r _"], [
-            *remove_command(program, "")[:-1],
-            name,
-        ]
+        starts = [[*start, "-c", f"exec sleep {LONGEST_SLEEP_SECONDS}"]]
+        if links:
+            home = user_variables(parts.engine, self._planner.user).get("HOME")
+            starts.append([program, "exec", *(["--env", f"HOME={home}"] if home else []), name, SHELL, "-c", links])
+        return Container(starts, remove_command(program, token))
 
     async def _lay_out_files(self, record: Record) -> str | None:
         """Put the files that the attempt began with where the job's user can copy them. None if it had none."""
