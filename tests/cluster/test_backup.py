@@ -85,7 +85,7 @@ def test_a_restored_cluster_is_the_saved_one_and_goes_on(saved, target, tmp_path
     client = target.client if has_controller else started(target).client
     assert client.jobs("sweep") == saved.records
     assert client.logs(2) == b"shipped\n::metric speed 2 t/s\n"
-    assert [Path(file.saved_as).read_text() for file in client.artifacts(3, folder=tmp_path / "out")] == ["3\n"]
+    assert [Path(file.path).read_text() for file in client.artifacts(3, folder=tmp_path / "out")] == ["3\n"]
     moved, waited = client.wait(saved.running.id, saved.queued, timeout=60)
     assert (moved.state, moved.attempts[0].free, waited.state) == ("succeeded", True, "succeeded")
     with pytest.raises(InputError, match="no job"):

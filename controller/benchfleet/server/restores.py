@@ -20,7 +20,9 @@ async def wait_for_restore(nats: Client, complain: Callable[[str], None]) -> Res
     """Return the latest restore once it is complete, or None if there was none. Clients are told why they must wait."""
 
     async def refuse(message: Msg) -> None:
-        if message.reply.startswith(f"{Caller.of_request(message.subject).inbox}."):
+        # A client that comes just after the restore's end gets no answer, and so asks again.
+        mark = await read_mark(nats)
+        if mark and not mark.is_filled and message.reply.startswith(f"{Caller.of_request(message.subject).inbox}."):
             await nats.publish(message.reply, msgspec.json.encode(api.Reply(error=RestoreMark.UNFINISHED)))
 
     if (mark := await read_mark(nats)) is None or mark.is_filled:

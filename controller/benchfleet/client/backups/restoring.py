@@ -31,6 +31,7 @@ SKIPPED_IDS_A_SECOND = 1000
 """Nobody knows how many ids were given out since the backup. With these, more are skipped than can well have been."""
 STATUS_SECONDS = 1.0
 STAND_DOWN_SECONDS = 10.0
+INDEX_SECONDS = 300.0
 POLL_SECONDS = 0.1
 NOTICE_SECONDS = 10.0
 _USERS_DATA = (subjects.SPECS_STREAM, subjects.RESULTS_STREAM)
@@ -40,41 +41,56 @@ async def restore(channel: Channel, head: Head, backup: Backup, notice: Callable
     """Restore a backup that has been checked."""
     nats = await channel.nats()
     earlier, names = await read_mark(nats), await stored_streams(nats)
+    had_controller = False
     if earlier is None or earlier.is_filled:
         if earlier and (earlier.backup, earlier.last_spec) == (head.id, await _last_spec(nats)):
             notice("the cluster has been restored from this backup already, and is left as it is")
             return
-        await _refuse_unless_empty(channel, names)
+        status = await _status(channel) if names else None
+        await _refuse_unless_empty(channel, names, status)
+        had_controller = status is not None
     consumers = await durable_consumers(nats) if subjects.RESULTS_STREAM in names else []
     skipped = SKIPPED_IDS + int(SKIPPED_IDS_A_SECOND * max(time.time() - head.saved_at, 0))
     mark = RestoreMark(id=os.urandom(8).hex(), backup=head.id, skipped_ids=skipped)
     await write_mark(nats, mark)
-    await _clear(channel)
+    await _clear(channel, had_controller)
     await _refuse_without_room(nats, mark, backup)
     await _fill(nats, backup, consumers, notice)
     if await read_mark(nats) != mark:
         raise InputError("another restore began meanwhile; let it finish")
     await write_mark(nats, replace(mark, last_spec=await _last_spec(nats)))
+    if had_controller:
+        await _await_controller(channel, notice)
 
 
-async def _refuse_unless_empty(channel: Channel, names: list[str]) -> None:
+async def _refuse_unless_empty(channel: Channel, names: list[str], status: api.Status | None) -> None:
     nats = await channel.nats()
     counts = [(await jetstream.stream_info(nats, name)).state.messages for name in _USERS_DATA if name in names]
-    if any(counts) or (names and (status := await _status(channel)) and any(status.jobs.values())):
+    if any(counts) or (status and any(status.jobs.values())):
         is_local = channel.cluster and channel.cluster.local
         fix = "set BENCHFLEET_HOME to a new folder" if is_local else "give nats-server a new store"
         raise InputError(f"the cluster has jobs, and `restore` fills only an empty one; {fix}")
 
 
-async def _clear(channel: Channel) -> None:
-    """Delete the streams, and wait for the active controller to notice that its lease has gone with them."""
+async def _clear(channel: Channel, had_controller: bool) -> None:
+    """Delete the streams, once the active controller has noticed that its lease is gone."""
     nats = await channel.nats()
-    had_controller = await _delete(nats, subjects.LEASE_STREAM)
+    await _delete(nats, subjects.LEASE_STREAM)
     deadline = time.monotonic() + STAND_DOWN_SECONDS
     while had_controller and time.monotonic() < deadline and await _status(channel):
         await asyncio.sleep(POLL_SECONDS)
     for name in [subjects.PROBE_STREAM, *await stored_streams(nats)]:
         await _delete(nats, name)
+
+
+async def _await_controller(channel: Channel, notice: Callable[[str], None]) -> None:
+    """Wait while the controller builds its index, so that the next command is answered."""
+    deadline = time.monotonic() + INDEX_SECONDS
+    while not await _status(channel):
+        if time.monotonic() > deadline:
+            notice("the streams are restored, but the controller does not answer yet; see its log")
+            return
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def _refuse_without_room(nats: Client, mark: RestoreMark, backup: Backup) -> None:
@@ -131,12 +147,9 @@ async def _status(channel: Channel) -> api.Status | None:
     return None
 
 
-async def _delete(nats: Client, stream: str) -> bool:
-    """False if there was no such stream."""
+async def _delete(nats: Client, stream: str) -> None:
     try:
         await jetstream.call(nats, f"STREAM.DELETE.{stream}", timeout=jetstream.SLOW_CALL_SECONDS)
     except JetStreamError as error:
         if error.code != jetstream.NO_STREAM:
             raise
-        return False
-    return True
