@@ -88,6 +88,7 @@ class Client:
     jobs = _blocking(AsyncClient.jobs)
     iter_jobs = _iterating(AsyncClient.iter_jobs)
     show = _blocking(AsyncClient.show)
+    script = _blocking(AsyncClient.script)
     logs = _blocking(AsyncClient.logs)
     iter_logs = _iterating(AsyncClient.iter_logs)
     follow = _iterating(AsyncClient.follow)
