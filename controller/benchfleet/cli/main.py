@@ -21,6 +21,9 @@ COMMANDS = {
         "submit": "submit and return at once",
         "wait": "wait for jobs to end",
         "cancel": "cancel jobs",
+        "pause": "keep queued jobs from starting",
+        "unpause": "let paused jobs start again",
+        "change": "give submitted jobs another priority or max_parallel",
         "retry": "submit finished jobs again",
         "reparse": "read finished jobs' logs again, with today's parsers or new patterns",
         "import": "make finished jobs from a folder of old logs",
@@ -47,6 +50,7 @@ COMMANDS = {
     },
     "Look after the fleet": {
         "nodes": "list nodes and their GPUs",
+        "usage": "add up GPU-hours, and those lost to failures, by owner, name or node",
         "dashboard": "serve a live page of the fleet, the queue, jobs and results",
         "topo": "show the links between a node's GPUs",
         "add": "bring hosts into the cluster over ssh, or upgrade them",

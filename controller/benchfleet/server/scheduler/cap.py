@@ -41,7 +41,7 @@ class Cap:
         return obstacle
 
     def narrowed(self, line: Line, need: Need, gpus: GpuNeed) -> GpuNeed | None:
-        """The GPUs to ask for, where `prefer_gpus` or `total_vram` might pass the cap. None if too few are left."""
+        """The GPUs to ask for, where `prefer` or `total_vram` might pass the cap. None if too few are left."""
         most = max(self._room(line), 0) // need.nodes
         if least_gpus(self._fleet, need) > most * need.nodes:
             return None
