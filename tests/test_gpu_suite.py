@@ -65,7 +65,7 @@ def rehearse(folder, **hosts):
 @pytest.mark.timeout(300)
 def test_every_check_passes_on_a_sound_card_and_fails_on_a_flawed_one(tmp_path):
     others = [name for name in CHECKS if name != "foreign"]
-    flaws = ["other_name", "shows_all", "wrong_energy", "leaks", "odd_oom", "no_fault"]
+    flaws = ["other_name", "other_clique", "shows_all", "wrong_energy", "leaks", "odd_oom", "no_fault"]
     sound, flawed, blind, container = rehearse(
         tmp_path,
         sound=([], []),
@@ -80,11 +80,14 @@ def test_every_check_passes_on_a_sound_card_and_fails_on_a_flawed_one(tmp_path):
     answers = [(line["call"], line.get("answer", line.get("error"))) for line in lines if "call" in line]
     assert ("nvmlDeviceGetPowerUsage", 650_000) in answers
     assert ("nvmlDeviceGetMigMode", "NVMLError_NotSupported") in answers
+    fabrics = [line["arguments"][1] for line in lines if line.get("call") == "nvmlDeviceGetGpuFabricInfoV"]
+    assert (fabrics[0]["clusterUuid"][:2], fabrics[0]["cliqueId"]) == ([0x3C, 0x1D], 32766)
     assert "CUDA out of memory" in sound.saved["jobs.jsonl"]
 
     assert (flawed.exit_code, flawed.verdicts) == (1, dict.fromkeys(others, "FAILED")), flawed.output
     for claim in [
         "GPU 1's model is 'NVIDIA H100 NVL', not 'NVIDIA H100'",
+        "its NVLink domain is",
         "the number of GPUs that it sees is 1, not 2",
         "energy in J",
         "that memory is free again",

@@ -1,13 +1,13 @@
-"""Prints link quality and utilisation beside two other policies, then the time that a choice takes."""
+"""Prints link quality and utilisation beside two other policies, and the time of a choice; then likewise for gangs."""
 
 import argparse
 from itertools import product
-from statistics import fmean, stdev
+from statistics import fmean
 
 from benchfleet.text.terminal import format_table
 from benchfleet_proto.shapes import load_shape
-from benchmarks.placement import policies, timing
-from benchmarks.placement.replay import MIX, make_jobs, replay
+from benchmarks.placement import gangs, policies, timing
+from benchmarks.placement.replay import MIX, lead, make_jobs, replay
 
 STEADY_LOAD, BACKLOG = 0.6, 10.0
 KNOWN_SHAPE_TARGET_MS, NEW_SHAPE_TARGET_MS = 1, 50
@@ -35,7 +35,7 @@ def compare_policies(number: int, seeds: int) -> None:
             ]
             cells = [f"{fmean(column):.1%}" for column in shares]
             if ours:
-                cells = [f"{cell} ({_lead(a, b)})" for cell, a, b in zip(cells, ours, shares, strict=True)]
+                cells = [f"{cell} ({lead(a, b)})" for cell, a, b in zip(cells, ours, shares, strict=True)]
             ours = ours or shares
             rows.append([f"{hosts} × {preset}", name, f"{fmean(run.mean_wait for run in steady):.3f}", *cells])
     print(f"{seeds} seeds of {number} jobs; GPUs a job: " + ", ".join(f"{n} ({share:.0%})" for n, share in MIX.items()))
@@ -43,11 +43,6 @@ def compare_policies(number: int, seeds: int) -> None:
     print(f"steady: arrivals ask for {STEADY_LOAD:.0%} of the fleet; backlog: the queue never empties")
     print("wait: in job lengths; in brackets: benchfleet's lead in points, ± two standard errors over the seeds\n")
     print(format_table(["fleet", "policy", "steady: wait", "best link", "backlog: best link", "utilisation"], rows))
-
-
-def _lead(ours: list[float], theirs: list[float]) -> str:
-    leads = [100 * (a - b) for a, b in zip(ours, theirs, strict=True)]
-    return f"{fmean(leads):+.1f} ± {2 * stdev(leads) / len(leads) ** 0.5:.1f}"
 
 
 def time_choices() -> None:
@@ -74,6 +69,8 @@ def main() -> None:
     compare_policies(args.jobs, args.seeds)
     print()
     time_choices()
+    print()
+    gangs.report(min(args.jobs, gangs.JOBS), min(args.seeds, gangs.SEEDS), gangs.ROUNDS)
 
 
 if __name__ == "__main__":

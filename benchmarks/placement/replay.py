@@ -2,8 +2,9 @@
 
 import heapq
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import combinations
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from benchfleet_proto.topology import Topology, link_rank
@@ -64,3 +65,9 @@ def replay(host: Topology, hosts: int, policy: Policy, jobs: list[Job]) -> Outco
     return Outcome(
         sum(got_best) / len(got_best), used / (max(running)[0] * hosts * len(everything)), waited / len(jobs)
     )
+
+
+def lead(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """How far one share is ahead of another, in points, ± two standard errors over the seeds."""
+    leads = [100 * (a - b) for a, b in zip(ours, theirs, strict=True)]
+    return f"{fmean(leads):+.1f} ± {2 * stdev(leads) / len(leads) ** 0.5:.1f}"

@@ -33,10 +33,22 @@ def inventory(rig, verdict):
     verdict.equal("the list of GPUs", [gpu.uuid for gpu in gpus], whole)
     for gpu in gpus:
         _compare_card(gpu, smi, verdict)
+    _compare_domain(node, gpus, smi, verdict)
     if len(cards) > 1 and cards == [gpu.uuid for gpu in node.gpus]:
         with tempfile.NamedTemporaryFile("w") as table:
             print(smi.topology(), file=table, flush=True)
             verdict.equal("the table of links", node.links, load_shape(table.name).links)
+
+
+def _compare_domain(node, gpus, smi, verdict):
+    verdict.note(f"its place in the network is {node.network}, and its NVLink domain {node.nvlink_domain}")
+    ids = {(smi.field(gpu.uuid, "fabric.clusterUuid"), smi.field(gpu.uuid, "fabric.cliqueId")) for gpu in gpus}
+    cluster, clique = ids.pop() if len(ids) == 1 else (None, None)
+    if cluster is None and node.nvlink_domain:
+        verdict.omit("its NVLink domain: nvidia-smi has no one fabric.clusterUuid")
+    else:
+        is_shared = cluster and cluster.strip("0-")
+        verdict.equal("its NVLink domain", node.nvlink_domain, f"{cluster.lower()}.{clique}" if is_shared else None)
 
 
 def _compare_card(gpu, smi, verdict):

@@ -102,6 +102,7 @@ def test_the_folder_of_a_job_file_stays_out_of_the_spec(load, tmp_path, monkeypa
         (JOB + "resources.gpus = { min = 4, prefer = 2 }", "resources.gpus: prefer (2) is below min (4)"),
         (JOB + 'resources = { each = "node", nodes = 2 }', "resources.each: pins each job to one node"),
         (JOB + 'resources = { each = "pair", gpus = 4 }', 'resources.gpus: each = "pair" gives every job 2'),
+        (JOB + 'resources = { each = "node_pair", near = true }', "resources.near: each = "),
         (JOB + "resources.expect = 8", "resources.expect: counts the jobs that each makes"),
         (STEP + STEP, "steps#2.name: 'a' is used twice"),
         (STEP * 101, "steps: a job may have 100 steps"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from benchfleet.analysis.cells import shares_of
 from benchfleet.text.job_text import command_text
+from benchfleet.text.network_text import reach
 from benchfleet.text.wording import first_few
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.telemetry import BOOKKEEPING_KEYS
@@ -13,6 +14,8 @@ from benchfleet_proto.telemetry import BOOKKEEPING_KEYS
 MAX_VALUES_NAMED = 4
 PARAMETER = "parameter "
 """The prefix of the environment keys under which `--by` keeps the parameters that it compares."""
+NETWORK = "network"
+"""The key for how far apart a gang's nodes were."""
 FILE_KINDS = ("program", "file")
 """The kinds of key whose value is a file's path, size and time."""
 _CPU_SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
@@ -57,7 +60,7 @@ def listed(values: set[str]) -> str:
 def _conditions(record: JobRecord) -> Iterator[tuple[str, str]]:
     links = ", ".join(sorted({share.worst_link for share in shares_of(record) if share.worst_link}))
     written = {} if says_what_ran(record) else {"command": command_text(record.command)}
-    for key, value in {"links": links, **record.environment, **written}.items():
+    for key, value in {"links": links, NETWORK: reach(shares_of(record)), **record.environment, **written}.items():
         if key in BOOKKEEPING_KEYS:
             continue
         if key == "cpus" and value:

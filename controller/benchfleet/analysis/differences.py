@@ -4,9 +4,18 @@ from collections.abc import Iterator
 
 from benchfleet.analysis.cells import Cell, shares_of
 from benchfleet.analysis.compared import GPU_COUNT, GPU_MODEL, NODE, Compared
-from benchfleet.analysis.conditions import FILE_KINDS, conditions_of, disturbances_of, kind_of, listed, says_what_ran
+from benchfleet.analysis.conditions import (
+    FILE_KINDS,
+    NETWORK,
+    conditions_of,
+    disturbances_of,
+    kind_of,
+    listed,
+    says_what_ran,
+)
 from benchfleet.analysis.retries import retry_causes
 from benchfleet.text.job_text import command_text
+from benchfleet.text.network_text import span_text
 from benchfleet_proto.record import JobRecord
 
 COMMIT_DIGITS = 12
@@ -46,6 +55,8 @@ def _in_environment(base: list[JobRecord], new: list[JobRecord]) -> Iterator[tup
     for key in before.keys() & after.keys():
         if key == "git_commit":
             yield key, *_commits(before[key], after[key])
+        elif key == NETWORK and before[key] != after[key]:
+            yield key, _span(base) or before[key], _span(new) or after[key]
         elif kind_of(key) not in _ABSENT:
             yield key, before[key], after[key]
     if all(any(map(says_what_ran, side)) for side in (base, new)):
@@ -79,6 +90,12 @@ def _commits(was: set[str], now: set[str]) -> tuple[set[str], set[str]]:
         return next((start for start in starts if start in known), commit)[:COMMIT_DIGITS]
 
     return set(map(shown, was)), set(map(shown, now))
+
+
+def _span(records: list[JobRecord]) -> set[str]:
+    """Where a gang ran, with the switches' names. Empty unless that was the same for every launch."""
+    spans = set(filter(None, (span_text(shares_of(record)) for record in records)))
+    return spans if len(spans) == 1 else set()
 
 
 def _nodes(records: list[JobRecord]) -> set[str]:

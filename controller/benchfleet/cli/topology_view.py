@@ -33,7 +33,8 @@ def render(node: NodeView, colour: bool) -> str:
     topology = Topology(gpus=tuple(node.gpus), links=node.links, no_peer_access=node.no_peer_access)
     by_index = {gpu.index: gpu for gpu in node.gpus}
     gpus = [by_index[index] for index in sorted(by_index)]
-    sections = [[_title(node, colour)]]
+    places = {"network": node.network, "NVLink domain": node.nvlink_domain}
+    sections = [[_title(node, colour), *(f"{kind}: {printable(name)}" for kind, name in places.items() if name)]]
     if len(gpus) > 1:
         sections.append(_matrix(layout_of(topology), gpus, colour))
     if gpus:

@@ -201,6 +201,8 @@ def _check_resources(resources: Resources) -> None:
     if resources.each == "node_pair":
         if resources.nodes != 2:
             raise KeyProblem(("resources", "nodes"), 'each = "node_pair" gives every job 2; leave it out')
+        if resources.near:
+            raise KeyProblem(("resources", "near"), 'each = "node_pair" pairs nodes across switches too; leave it out')
     elif resources.each and resources.nodes > 1:
         text = 'pins each job to one node, so nodes must be 1; remove one of them, or write each = "node_pair"'
         raise KeyProblem(("resources", "each"), text)

@@ -28,8 +28,8 @@ def reach(shares: Sequence[NodeShare]) -> str | None:
     if not climb:
         switches = "one switch"
     else:
-        switches = f"several switches, {counted(climb, 'level')} apart" if common else "no switch in common"
-    return f"{across}, {switches}" if across else switches
+        switches = f"a switch {counted(climb, 'level')} up" if common else "no switch in common"
+    return f"{across} and {switches}" if across else switches
 
 
 def span_text(shares: Sequence[NodeShare]) -> str | None:

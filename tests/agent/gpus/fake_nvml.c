@@ -20,7 +20,7 @@ typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned id, scope; long long time, latency; int type, result; u64 value; } Field;
 typedef struct { Device *device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
-typedef struct { char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
 typedef struct { int file; char registered[CARDS]; } EventSet;
 
 static char folder[1024];
@@ -189,6 +189,10 @@ static int fabric(Device *d, const char *name, Fabric *out) {
     TRY(number(d, name, &state));
     out->state = state;
     number(d, "fabric_status", &out->status);
+    number(d, "clique", &out->clique);
+    char text[TEXT], *next = text;
+    if (text_of(d, "cluster", text) == OK)
+        for (int i = 0; i < 16; i++, next += 2) sscanf(next += *next == '-', "%2hhx", &out->cluster[i]);
     return OK;
 }
 int nvmlDeviceGetGpuFabricInfo(Device *d, Fabric *out) { return fabric(d, "old_fabric", out); }

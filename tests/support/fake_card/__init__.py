@@ -22,6 +22,7 @@ CONTEXT_BYTES = 500 * MIB
 RESERVED_BYTES = 480 * MIB
 FLAWS = {
     "other_name": "nvidia-smi gives the cards another name",
+    "other_clique": "nvidia-smi puts the cards in another NVLink domain",
     "shows_all": "CUDA ignores CUDA_VISIBLE_DEVICES",
     "wrong_energy": "the energy counter runs at twice the power",
     "hides_strangers": "NVML's process list, unlike nvidia-smi's, is empty",
@@ -50,6 +51,9 @@ class FakeCards:
                 max_width=16,
                 width=16,
                 power_limit=700_000,
+                fabric=3,
+                cluster="3c1d07e2-5b40-4f9a-8a66-02d9e41b7c35",
+                clique=32766,
                 **{f"ancestor{other}": 30 for other in range(count)},
             )
         self._install_programs()

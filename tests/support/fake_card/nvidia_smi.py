@@ -15,6 +15,8 @@ FIELDS = {
     "mig.mode.current": ("mig", lambda mode: "Enabled" if int(mode) else "Disabled"),
     "pcie.link.gen.max": ("max_generation", str),
     "pcie.link.width.max": ("max_width", str),
+    "fabric.clusterUuid": ("cluster", str),
+    "fabric.cliqueId": ("clique", lambda clique: str(int(clique) + ("other_clique" in FLAWS))),
     "memory.total": ("memory", lambda size: str(int(size) >> 20)),
     "memory.used": ("used", lambda size: str(int(size) >> 20)),
     "utilization.gpu": ("utilisation", str),

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from benchfleet.server.placement import Choice
@@ -115,13 +115,12 @@ def least_missed(fleet: Fleet, need: Need, equals: Placement) -> tuple[Node, Cho
 
 
 def reserve_near(
-    fleet: Fleet, queue: Queue, line: Line, need: Need, suits: Callable[[Iterable[Node]], Iterable[Node]], now: float
+    fleet: Fleet, queue: Queue, line: Line, need: Need, alike: Mapping[Node, list[Node]], now: float
 ) -> None:
     """Reserve nodes under the one switch, or in the one domain, where enough should come free first."""
     gpus = matching.gpus_needed(fleet, need)
-    alike = matching.alike(fleet, need)
     by_vendor: dict[str | None, list[Node]] = {}
-    for node in suits(alike):
+    for node in alike:
         may_reserve = node.reservation is None or line.outranks(node.reservation.line)
         if may_reserve and (choice := node.chooser.choose(gpus, matching.eligible_gpus(need, node))):
             by_vendor.setdefault(_vendor(node, choice), []).extend(alike[node])

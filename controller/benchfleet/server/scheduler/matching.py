@@ -49,21 +49,27 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
     yield from admitting(fleet, need, (node for node in singly if spare is None or node.spare >= spare))
 
 
-def alike(fleet: Fleet, need: Need, spare: int | None = None) -> dict[Node, list[Node]]:
+def alike(
+    fleet: Fleet, need: Need, spare: int | None = None, among: Iterable[Node] | None = None
+) -> dict[Node, list[Node]]:
     """All the nodes that admit a gang, grouped under one that stands for the rest in all but its place.
 
-    With `spare`, only those with a slot and that many GPUs.
+    With `spare`, only those with a slot and that many GPUs. `among`, if given, has the only nodes worth a look.
     """
     if need.near and need.nodes > fleet.network.most_near:
         return {}
     allowed = scope(fleet, need)
     if need.allowed is not None or (allowed is not fleet.nodes and len(allowed) <= MAX_NAMED_TRIED_SINGLY):
-        roomy = (node for node in allowed.values() if spare is None or node.spare >= spare)
-        return {node: [node] for node in admitting(fleet, need, roomy)}
+        among = allowed.values()
+    if among is not None:
+        roomy = [node for node in among if spare is None or node.spare >= spare]
+        return {node: [node] for node in admitting(fleet, need, roomy if len(roomy) >= need.nodes else ())}
+    gpus = gpus_needed(fleet, need)
     special = {name for name, _ in (*need.tried, *need.shunned_gpus)}
     groups: dict[Node, list[Node]] = {}
     for bucket in fleet.buckets(spare):
-        if _admits_kind(fleet, need, next(iter(bucket.values()))):
+        first = next(iter(bucket.values()))
+        if _admits_kind(fleet, need, first) and not first.chooser.miss(gpus):
             nodes = [node for name, node in bucket.items() if name in allowed and _admits_this(fleet, need, node)]
             if special:
                 groups |= {node: [node] for node in nodes if node.name in special}

@@ -67,11 +67,12 @@ class Network(Generic[H]):
         for location, zones in self._zones_of.items():
             for zone in zones:
                 zone.size += len(self._hosts[location])
+        self._members = self.near_zones(chain.from_iterable(self._hosts.values()), by_nvlink=True)
         for order, zone in enumerate(sorted(self._zones.values(), key=lambda zone: natural_order(zone.name))):
             zone.order = order
         self.is_known = bool(self._hosts.keys() - {NOWHERE})
         """Whether any node has a place or a domain."""
-        self.most_near = max((zone.size for zone in self._zones.values() if zone.is_near), default=0)
+        self.most_near = max(map(len, self._members.values()), default=0)
         """The most nodes under one switch, or in one domain."""
 
     def _locate(self, location: Location) -> tuple[Zone, ...]:
@@ -96,6 +97,16 @@ class Network(Generic[H]):
                 if zone.is_near:
                     found.setdefault(zone, []).extend(there)
         return found
+
+    def neighbours(self, hosts: Iterable[H], most: int) -> list[H] | None:
+        """The hosts that share a leaf switch or a domain with one of these. None if there are more than `most`."""
+        found: dict[H, None] = {}
+        for host in hosts:
+            for zone in self._zones_of[host.location][:2]:
+                found |= dict.fromkeys(self._members.get(zone, ()))
+            if len(found) > most:
+                return None
+        return list(found)
 
     def _zones_for(self, location: Location, by_nvlink: bool) -> tuple[Zone, ...]:
         zones = self._zones_of[location]

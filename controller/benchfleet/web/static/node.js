@@ -17,7 +17,7 @@ function nodePage({ node, jobs }) {
     gpu.reason,
   ];
   const titles = ["GPU", "Model", "State", "Held by", "Load", "Temperature", "Power", "Memory", "NUMA", "Driver", "Health"];
-  const facts = [node.simulated && "simulated", node.address, plural(node.slots, "slot"), pairsText(Object.entries(node.labels))];
+  const facts = [node.simulated && "simulated", node.address, node.network, plural(node.slots, "slot"), pairsText(Object.entries(node.labels))];
   return [
     h("h1", node.name, badge(node.state)),
     note(joined([...facts, node.disk_free != null && `${gibibytes(node.disk_free)} of disk free`])),
