@@ -6,7 +6,7 @@ from random import Random
 import msgspec
 
 from benchfleet.jobfile import load_job
-from benchfleet.server.scheduler import submissions
+from benchfleet.server.scheduler import changes, submissions
 from benchfleet.server.scheduler.attempts import Verdict
 from benchfleet.server.scheduler.core import Core
 from benchfleet.server.scheduler.facts import Fact
@@ -14,6 +14,8 @@ from benchfleet.server.scheduler.snapshot import snapshot
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.scheduler.views import JobViews, node_view
 from benchfleet_proto.categories import DEFAULT_ACTIONS
+from benchfleet_proto.changes import Change
+from benchfleet_proto.experiments import LaunchOrder
 from benchfleet_proto.messages import Exit, Heartbeat, Inventory
 from benchfleet_proto.protocol import PROTOCOL
 from benchfleet_proto.record import Diagnosis, Metric, StepRecord
@@ -71,8 +73,18 @@ def check_invariants(state):
         check_lessons(state, submission)
     for node in state.fleet.nodes.values():
         assert (node.reservation is None) or node.name in node.reservation.line.reserved
+    check_holdings(state)
     indexed = sorted(name for bucket in state.fleet.buckets() for name in bucket)
     assert indexed == sorted(name for name, node in state.fleet.nodes.items() if node.in_service)
+
+
+def check_holdings(state):
+    tenants = [tenant for node in state.fleet.nodes.values() for tenant in node.tenants.values()]
+    for owner, holding in state.fleet.holdings.by_owner.items():
+        own = [tenant for tenant in tenants if tenant.owner == owner]
+        assert (holding.gpus, holding.given) == (sum(one.kept for one in own), sum(len(one.gpus) for one in own))
+        assert holding.given <= (state.fleet.holdings.cap or holding.given), "an owner is past the cap"
+    assert not any(line.paused and line.reserved for line in state.queue.lines.values()), "a paused job reserves"
 
 
 def check_lessons(state, submission):
@@ -86,9 +98,9 @@ def check_lessons(state, submission):
 
 
 class Bench:
-    def __init__(self, **shapes):
-        self.now = 0.0
-        self.core = Core(State(self.now, self.now), judge_by_detail, CLUSTER, NODE_TIMEOUT, Random(1))
+    def __init__(self, cap=None, **shapes):
+        self.now, self.cap = 0.0, cap
+        self.core = self._core_for(State(self.now, self.now), seed=1)
         self.journal, self.orders, self.events = [], [], []
         self.beats = {}
         self.silent = set()
@@ -126,6 +138,19 @@ class Bench:
         self.flush()
         return submitted.id
 
+    def submit_trial(self, experiment, owner="ann", launches=2, **options):
+        draft = submissions.draft(
+            self.core.context, f"key {next(self._counter)}", load_job(["true"], options), Origin(owner=owner)
+        )
+        orders = [LaunchOrder(1, {"side": side}) for side in range(launches)]
+        self.core.submit(msgspec.structs.replace(draft, count=launches, launches=orders, sweep=experiment))
+        self.flush()
+        return draft.id
+
+    def change(self, first, last, **change):
+        changes.change_jobs(self.core.context, [(first, last)], Change(**change), "ann")
+        self.flush()
+
     def end(self, job, category=None, rank=0, **fields):
         attempt = self.state.jobs[job].attempt
         self.core.rank_ended(attempt.record.nodes[rank].node, exit_of(attempt.token, category, **fields))
@@ -150,7 +175,10 @@ class Bench:
 
     def restart(self, from_snapshot=False):
         facts = snapshot(self.state) if from_snapshot else self.journal
-        self.core = Core(replayed(facts, self.now), judge_by_detail, CLUSTER, NODE_TIMEOUT, Random(next(self._counter)))
+        self.core = self._core_for(replayed(facts, self.now), next(self._counter))
+
+    def _core_for(self, state, seed):
+        return Core(state, judge_by_detail, CLUSTER, NODE_TIMEOUT, Random(seed), max_gpus_per_owner=self.cap)
 
     def take_orders(self, kind):
         taken, self.orders = [(node, order) for node, order in self.orders if isinstance(order, kind)], []

@@ -88,6 +88,7 @@ class SlowRequests:
         if isinstance(request, api.GetScript):
             return await script_for(request, self._state, self._history, self.questions)
         if isinstance(request, api.GetUsage):
+            self._gate.touch()
             return await usage(self._state, self._index, request)
         if isinstance(request, api.Reparse):
             return await self._reparser.next_page(request)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -113,7 +112,7 @@ class _Ledger:
 
 async def usage(state: State, index: Index, request: api.GetUsage) -> list[Usage]:
     """The usage up to the moment of the call. Jobs that end while the index is read count as they stood then."""
-    ledger, last = _Ledger(request.by, request.since, time.time()), state.next_id - 1
+    ledger, last = _Ledger(request.by, request.since, state.unix_time), state.next_id - 1
     counted = _add_unindexed(ledger, state)
     first = index.first_ended_since(timestamp(request.since)) if request.since else 1
     while first and (rows := list(islice(index.between(first, last), RECORDS_PER_SLICE))):

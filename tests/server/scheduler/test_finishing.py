@@ -1,0 +1,55 @@
+"""`submission.finished`, and the submission's size in its records."""
+
+import pytest
+
+from tests.support.bench import Bench
+
+
+def finishes(bench):
+    """Store the results as the publisher would, and return every such event so far."""
+    bench.state.results.drop_through(bench.state.results.decided)
+    bench.flush()
+    events = (event for event in bench.events if event.event == "submission.finished")
+    return [(event.submission, event.succeeded, event.failed, event.cancelled) for event in events]
+
+
+def take_over(bench, from_snapshot):
+    """A new controller learns from the results stream how far the last one got, before its core is made."""
+    stored = bench.state.results.stored
+    bench.restart(from_snapshot)
+    bench.state.results.drop_through(stored)
+    bench.core = bench._core_for(bench.state, seed=1)
+
+
+@pytest.mark.parametrize("from_snapshot", [False, True])
+def test_it_comes_once_after_the_last_result_whenever_the_controller_changes(from_snapshot):
+    bench = Bench(a="2")
+    bench.submit(repeat=3)
+    bench.end(1)
+    bench.end(2, "user_error")
+    assert finishes(bench) == []
+    take_over(bench, from_snapshot)
+    bench.core.cancel([(3, 3)], "ann")
+    bench.end(3, "crash", stop="cancelled")
+    assert "submission.finished" not in [event.event for event in bench.events]
+    take_over(bench, from_snapshot)
+    assert finishes(bench) == [(1, 1, 1, 1)]
+    take_over(bench, from_snapshot)
+    assert finishes(bench) == [(1, 1, 1, 1)]
+
+
+def test_precision_counts_only_the_repeats_that_ran():
+    bench = Bench(a="single")
+    bench.submit(repeat={"min": 2, "max": 9, "precision": "10%"})
+    for job, speed in enumerate(["100", "103", "101"], 1):
+        bench.end(job, detail=speed)
+    assert [record.submission_size for record in bench.state.results.items] == [2, 3, 3]
+    assert finishes(bench) == [(1, 3, 0, 0)]
+
+
+def test_a_trial_is_not_announced():
+    bench = Bench(a="single")
+    trial = bench.submit_trial(99)
+    bench.end(trial)
+    bench.end(trial + 1)
+    assert bench.record(trial).submission_size is None and finishes(bench) == []
