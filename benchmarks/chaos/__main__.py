@@ -29,6 +29,7 @@ from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import Origin
 from benchmarks.chaos import ledger
 from benchmarks.chaos.parts import Parts
+from benchmarks.chaos.restores import Restores
 from benchmarks.chaos.storm import Storm
 
 NODE_TIMEOUT_SECONDS = 3.0
@@ -46,6 +47,7 @@ class Run:
         self._ledger = folder / "ledger"
         self._ledger.touch()
         self._storm = Storm(parts.processes, args.seed, LONG_FAULT_SECONDS)
+        self._restores = Restores(folder, args.nats_server, args.seed)
         self._acknowledged: list[int] = []
         self._finished = 0
 
@@ -56,6 +58,7 @@ class Run:
             try:
                 async with asyncio.timeout(STALL_SECONDS) as stall, asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._submit(client, tasks, stall))
+                    tasks.create_task(self._restores.back_up(self._parts.url, self._args.backups, self._progress))
                     faults = tasks.create_task(self._storm.run(self._args.faults, self._progress))
                     while not faults.done() or self._finished < self._args.jobs:
                         self._storm.restart_the_dead()
@@ -71,8 +74,11 @@ class Run:
             epoch = (await client.status()).epoch
         results = await _stored_results(self._parts.url)
         found = ledger.audit(self._acknowledged, self._ledger.read_text(), results, logs)
+        await self._restores.audit(_stored_results)
         self._report(found, seconds, epoch)
-        return found.is_clean and self._finished == self._args.jobs and not self._crashes()
+        return (
+            found.is_clean and not self._restores.broken and self._finished == self._args.jobs and not self._crashes()
+        )
 
     def _progress(self) -> float:
         return float(self._finished / self._args.jobs + LEAD / 2)
@@ -117,6 +123,9 @@ class Run:
             ("duplicate results", found.duplicate_results),
         ):
             print(f"{title:<34}{len(jobs):>5}  {' '.join(map(str, jobs[:10]))}".rstrip())
+        restores = self._restores
+        print(f"{len(restores.backups)} backups were restored, after {restores.kills} restores that were killed")
+        print(f"{'broken restores':<34}{len(restores.broken):>5}  {'; '.join(restores.broken)}".rstrip())
         print(f"{'crashes':<34}{self._crashes():>5}  {' '.join(self._storm.exited)}".rstrip())
         print(f"{'run again after a node was lost':<34}{len(found.moved):>5}")
 
@@ -140,6 +149,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--backups", type=int, default=4, help="each is then restored, with kills")
     parser.add_argument("--nodes", type=int, default=4, help="each has 4 simulated GPUs")
     parser.add_argument("--seed", type=int, default=1, help="picks the faults; their timing is not repeatable")
     parser.add_argument("--nats-server", default=shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin"))

@@ -12,7 +12,7 @@ import nats.js.api
 import pytest
 
 from benchfleet import InputError
-from tests.support.broker import Broker
+from tests.support.broker import Broker, BrokerCluster
 from tests.support.cluster import BENCHFLEET, Cluster, json_lines
 from tests.support.gated import GatedJob, on_bus
 from tests.support.waiting import until
@@ -85,7 +85,8 @@ def test_a_restored_cluster_is_the_saved_one_and_goes_on(saved, target, tmp_path
     client = target.client if has_controller else started(target).client
     assert client.jobs("sweep") == saved.records
     assert client.logs(2) == b"shipped\n::metric speed 2 t/s\n"
-    assert [Path(file.path).read_text() for file in client.artifacts(3, folder=tmp_path / "out")] == ["3\n"]
+    client.artifacts(3, folder=tmp_path / "out")
+    assert (tmp_path / "out/3/out.txt").read_text() == "3\n"
     moved, waited = client.wait(saved.running.id, saved.queued, timeout=60)
     assert (moved.state, moved.attempts[0].free, waited.state) == ("succeeded", True, "succeeded")
     with pytest.raises(InputError, match="no job"):
@@ -94,6 +95,17 @@ def test_a_restored_cluster_is_the_saved_one_and_goes_on(saved, target, tmp_path
     assert again.id > saved.later[-1].id + 1_000_000 and client.logs(again).startswith(b"shipped\n")
     assert sorted(saved.seen + pull(target.url, 4)) == [1, 2, 3, moved.id, waited.id, again.id]
     assert len(target.stored_results()) == 6
+
+
+def test_a_backup_moves_to_three_servers_and_back(saved, target, tmp_path):
+    with contextlib.closing(Cluster(tmp_path, BrokerCluster(tmp_path / "three").start())) as three:
+        three.add_controller().await_event("active", timeout=60)
+        three.client.restore(saved.file)
+        info = on_bus(three.url, lambda connection: connection.jetstream().stream_info(RESULTS))
+        assert info.config.num_replicas == 3
+        target.client.restore(three.client.backup(tmp_path / "three.backup").path)
+    assert started(target).client.jobs("sweep") == saved.records
+    assert sorted(saved.seen + pull(target.url, 1)) == [1, 2, 3]
 
 
 def test_ids_differ_between_two_restores_and_outlast_a_restart(saved, cluster, target):
