@@ -26,6 +26,7 @@ QuickRequest = (
     | ListNodes
     | SetDrained
     | ForgetNode
+    | ExpectGpus
     | GetStatus
     | GetOverview
     | ListSweeps

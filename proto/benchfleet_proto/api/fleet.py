@@ -91,6 +91,12 @@ class Forgotten(Struct, frozen=True, kw_only=True):
     """The waiting jobs that could run nowhere else."""
 
 
+class ExpectGpus(Request, frozen=True, kw_only=True):
+    """Say whether GPU nodes come and go, so that no job falls back to a CPU while there is none. Answered with true."""
+
+    expected: bool
+
+
 class GetStatus(Request, frozen=True, kw_only=True):
     pass
 

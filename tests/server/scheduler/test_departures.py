@@ -1,5 +1,6 @@
 import pytest
 
+from benchfleet.server.scheduler.facts import GpusExpected
 from benchfleet.server.scheduler.retries import MAX_FREE_MOVES
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Assign, Condition, Held, Refuse
@@ -169,3 +170,16 @@ def test_a_reservation_is_given_up_once_its_job_no_longer_fits_in_time():
     bench.wait(50)
     bench.beat("a", seconds_left=50)
     assert bench.where(small)
+
+
+@pytest.mark.parametrize("from_snapshot", [False, True])
+def test_jobs_wait_for_the_gpus_that_slurm_is_to_give(from_snapshot):
+    bench = Bench(login="cpu")
+    bench.core.context.decide(GpusExpected(True))
+    job = bench.submit()
+    bench.restart(from_snapshot)
+    bench.beat("login")
+    assert "the nodes with GPUs have left or have yet to start" in bench.record(job).reason.text
+    bench.core.context.decide(GpusExpected(False))
+    bench.flush()
+    assert bench.where(job) == ("login", ())

@@ -79,6 +79,7 @@ NEEDS: dict[type[api.Request], Need] = {
     api.EndExperiment: Need("operator", "run experiments", Access.experiment),
     api.FindExperiment: READ,
     api.FindSweep: READ,
+    api.ExpectGpus: Need("admin", "add or remove a node"),
     api.ForgetNode: Need("admin", "remove a node"),
     api.GetOverview: READ,
     api.GetScript: READ,

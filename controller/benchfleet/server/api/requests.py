@@ -14,7 +14,7 @@ from benchfleet.server.api.importing import Imports
 from benchfleet.server.api.overview import Overviews
 from benchfleet.server.scheduler import submissions
 from benchfleet.server.scheduler.core import Core
-from benchfleet.server.scheduler.facts import Submitted
+from benchfleet.server.scheduler.facts import GpusExpected, Submitted
 from benchfleet.server.scheduler.views import node_view
 from benchfleet.server.store.history import History
 from benchfleet.server.store.journal import Journal
@@ -102,6 +102,9 @@ class Requests:
                 return node_view(self._core.drain(request.node, request.gpu, request.reason or "drained"))
             case api.SetDrained():
                 return node_view(self._core.resume(request.node, request.gpu))
+            case api.ExpectGpus():
+                self._core.context.decide(GpusExpected(request.expected))
+                return True
             case api.ForgetNode():
                 forgotten = self._core.forget(request.node, request.owner)
                 return replace(forgotten, cancelled=coarse(forgotten.cancelled))

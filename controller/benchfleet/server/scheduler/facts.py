@@ -46,6 +46,12 @@ class NodeGone(_Fact, frozen=True):
     """True if the fleet counts as having GPUs until the queue is empty, so that no job falls back to a CPU."""
 
 
+class GpusExpected(_Fact, frozen=True):
+    """Whether the fleet counts as having GPUs while it has none, since it gets them from Slurm."""
+
+    expected: bool
+
+
 class HoldChanged(_Fact, frozen=True):
     node: str
     gpu: int | None
@@ -365,6 +371,7 @@ Fact = (
     NodeJoined
     | NodeLost
     | NodeGone
+    | GpusExpected
     | HoldChanged
     | Submitted
     | RepeatAdded

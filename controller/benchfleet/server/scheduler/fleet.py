@@ -160,6 +160,7 @@ class Fleet:
         self.gone: dict[str, NodeGone] = {}
         """The latest nodes to have left or been removed."""
         self.gpus_are_missed = False
+        self.expects_gpus = False
         self.changed: dict[str, Node] = {}
         """Nodes that may now start a job that they could not."""
         self.reassessed = False
@@ -180,7 +181,12 @@ class Fleet:
 
     @property
     def has_gpus(self) -> bool:
-        return bool(self._with_gpus) or self.gpus_are_missed
+        return bool(self._with_gpus) or self.awaits_gpus
+
+    @property
+    def awaits_gpus(self) -> bool:
+        """Whether the nodes with GPUs have all left, or have yet to come."""
+        return not self._with_gpus and (self.gpus_are_missed or self.expects_gpus)
 
     def counts_gpus_of(self, node: Node) -> bool:
         return node.name in self._with_gpus

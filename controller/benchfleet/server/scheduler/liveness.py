@@ -92,9 +92,14 @@ class Liveness:
         context = self._context
         if known and known.incarnation != beat.incarnation and not known.lost:
             self._lose(known, f"{name} was rebooted, or its agent has a new state folder")
+        awaited_gpus = context.state.fleet.awaits_gpus
         context.decide(facts.NodeJoined(name, beat.incarnation, beat.inventory, beat.inventory_digest))
         if known is None and beat.inventory.start_drained:
             context.decide(facts.HoldChanged(name, None, "drained", "the agent was started drained"))
+        # Slurm has given what was asked for, and it holds no real GPU after all.
+        has_none = not beat.inventory.driver_problem and all(gpu.simulated for gpu in beat.inventory.topology.gpus)
+        if known is None and beat.inventory.allocation and has_none and awaited_gpus:
+            context.decide(facts.GpusExpected(False))
         context.announce("node.joined", node=name)
         return context.state.fleet.nodes[name]
 

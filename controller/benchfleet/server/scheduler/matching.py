@@ -175,6 +175,8 @@ def nearest_miss(fleet: Fleet, need: Need) -> str | None:
     if len(misses) == len(nodes):
         miss, node = min(misses, key=lambda pair: pair[0].distance)
         problem = f", whose GPU driver fails ({node.inventory.driver_problem})" if node.inventory.driver_problem else ""
+        if fleet.awaits_gpus and gpus.count:
+            problem += "; the nodes with GPUs have left or have yet to start, and gpus = 0 runs a job without one"
         return f"wants {describe(gpus)}; {miss.text}, on {node.name}{problem}"
     nodes = [node for node in nodes if node.chooser.miss(gpus) is None]
     if not (equipped := [node for node in nodes if is_equipped(need, node)]):

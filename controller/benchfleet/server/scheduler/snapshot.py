@@ -29,6 +29,8 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
         claimed=list(state.claimed),
     )
     yield from (replace(gone, gpus_are_missed=state.fleet.gpus_are_missed) for gone in state.fleet.gone.values())
+    if state.fleet.expects_gpus:
+        yield facts.GpusExpected(True)
     for node in state.fleet.nodes.values():
         yield facts.NodeJoined(node.name, node.incarnation, node.inventory, node.digest)
         if node.lost:

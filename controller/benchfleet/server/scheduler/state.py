@@ -179,6 +179,8 @@ class State:
                 self.fleet.reassess(self.fleet.nodes[fact.node])
             case facts.NodeGone():
                 self.fleet.forget(fact)
+            case facts.GpusExpected():
+                self.fleet.expects_gpus, self.fleet.reassessed = fact.expected, True
             case facts.HoldChanged():
                 self._change_hold(fact)
             case facts.IdsSkipped():
