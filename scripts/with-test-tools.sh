@@ -39,5 +39,14 @@ if [ -z "${TEST_NATS_SERVER_OLD:-}" ]; then
     [ -x "$TEST_NATS_SERVER_OLD" ] || unpack_the_distributions >"$tools/old-nats.log" 2>&1 ||
         echo "no nats-server 2.9 (set TEST_NATS_SERVER_OLD); its tests are skipped" >&2
 fi
+
+# The JavaScript example's packages. Its tests are skipped without them.
+if ! cmp -s examples/javascript/package.json "$tools/javascript/installed.json"; then
+    (
+        mkdir -p "$tools/javascript" && cp examples/javascript/package.json "$tools/javascript" &&
+            cd "$tools/javascript" && npm install --ignore-scripts --no-package-lock --no-audit --no-fund &&
+            cp package.json installed.json
+    ) >"$tools/npm.log" 2>&1 || echo "npm install failed (see .tools/npm.log); the JavaScript tests are skipped" >&2
+fi
 export TEST_NATS_SERVER_NEW TEST_NATS_SERVER_OLD
 exec "$@"

@@ -13,7 +13,7 @@ from benchfleet.bus import jetstream
 from benchfleet.bus.consumers import ConsumerInfo, Purpose, find_consumer
 from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.bus.reader import LATE_SECONDS, PULL_SECONDS, delivery_numbers
-from benchfleet.client.channel import RETRY_SECONDS, Channel
+from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
 from benchfleet.client.handled_results import HandledResults, handled_results
 from benchfleet.client.storing import patiently
 from benchfleet.local.cluster import default_home
@@ -98,8 +98,11 @@ class Subscription:
     async def _open(self) -> tuple[ConsumerInfo, bool]:
         """The consumer, and whether it was made just now."""
         try:
-            found = await patiently(self._channel, lambda nats: find_consumer(nats, self._consumer))
-            info = found or await patiently(self._channel, self._make)
+            async with asyncio.timeout(NO_ANSWER_SECONDS):
+                found = await patiently(self._channel, lambda nats: find_consumer(nats, self._consumer))
+                info = found or await patiently(self._channel, self._make)
+        except TimeoutError:
+            raise UnreachableError("the cluster's results do not answer; check that its controller runs") from None
         except JetStreamError as error:
             raise InputError(f"cannot make the consumer {self._consumer!r}: {error}") from error
         self._check(info)

@@ -44,6 +44,8 @@ async def _create(client: "AsyncClient", args: argparse.Namespace) -> int:
 async def _follow(client: "AsyncClient", args: argparse.Namespace) -> int:
     import asyncio
 
+    from benchfleet.plumbing.tasks import run_until_one_ends
+
     async def print_results() -> None:
         async for record in client.subscribe(args.consumer, args.name):
             if args.json:
@@ -51,20 +53,14 @@ async def _follow(client: "AsyncClient", args: argparse.Namespace) -> int:
             else:
                 print(printable(_line(record)), flush=True)
 
-    def stop(number: int) -> None:
-        received.append(number)
-        printing.cancel()
-
     # In the loop, a signal cannot come between the printing of a result and the note that it was printed.
-    received: list[int] = []
-    printing = asyncio.ensure_future(print_results())
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    await asyncio.wait([printing])
-    if not received:
-        printing.result()
-    return 128 + received[0]
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    received = asyncio.ensure_future(signals.get())
+    await run_until_one_ends(print_results(), asyncio.wait([received]))
+    return 128 + received.result()
 
 
 def _line(record: JobRecord) -> str:
