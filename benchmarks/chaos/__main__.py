@@ -28,6 +28,7 @@ from benchfleet_proto.errors import BenchfleetError
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import Origin
 from benchmarks.chaos import ledger
+from benchmarks.chaos.changes import Changes
 from benchmarks.chaos.parts import Parts
 from benchmarks.chaos.restores import Restores
 from benchmarks.chaos.storm import Storm
@@ -48,6 +49,7 @@ class Run:
         self._ledger.touch()
         self._storm = Storm(parts.processes, args.seed, LONG_FAULT_SECONDS)
         self._restores = Restores(folder, args.nats_server, args.seed)
+        self._changes = Changes(args.seed)
         self._acknowledged: list[int] = []
         self._finished = 0
 
@@ -59,6 +61,7 @@ class Run:
                 async with asyncio.timeout(STALL_SECONDS) as stall, asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._submit(client, tasks, stall))
                     tasks.create_task(self._restores.back_up(self._parts.url, self._args.backups, self._progress))
+                    tasks.create_task(self._changes.run(self._parts.url, self._acknowledged, self._is_over))
                     faults = tasks.create_task(self._storm.run(self._args.faults, self._progress))
                     while not faults.done() or self._finished < self._args.jobs:
                         self._storm.restart_the_dead()
@@ -77,8 +80,15 @@ class Run:
         await self._restores.audit(_stored_results)
         self._report(found, seconds, epoch)
         return (
-            found.is_clean and not self._restores.broken and self._finished == self._args.jobs and not self._crashes()
+            found.is_clean
+            and not self._changes.broken
+            and not self._restores.broken
+            and self._finished == self._args.jobs
+            and not self._crashes()
         )
+
+    def _is_over(self) -> bool:
+        return bool(self._finished >= self._args.jobs)
 
     def _progress(self) -> float:
         return float(self._finished / self._args.jobs + LEAD / 2)
@@ -121,6 +131,7 @@ class Run:
             ("run twice", found.run_twice),
             ("broken logs", found.broken_logs),
             ("duplicate results", found.duplicate_results),
+            (f"not held by one of {self._changes.pauses} pauses", self._changes.broken),
         ):
             print(f"{title:<34}{len(jobs):>5}  {' '.join(map(str, jobs[:10]))}".rstrip())
         restores = self._restores
