@@ -42,16 +42,22 @@ def keep_to(allocation: str, gpus: str | None, *, simulated: bool) -> str | None
     host = os.environ.get("SLURMD_NODENAME", "")
     node = _scontrol("show", "node", host) if host else ""
     total = int(_field(node, "CPUTot", "[0-9]+") or 0)
-    count = int(text) if (text := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal() else 0
+    count, share = _number("SLURM_CPUS_ON_NODE"), _share(allocation, host)
     if 0 < count < len(os.sched_getaffinity(0)):
         # If Slurm does not say which are ours, allocations on one host at least tend to get different ones.
-        numbers = _cpu_numbers(allocation, host) or {int(allocation) * count + n for n in range(count)}
+        numbers = parse_cpus(_field(share, "CPU_IDs", "[0-9,-]+") or "")
+        numbers = numbers or {int(allocation) * count + n for n in range(count)}
         order = slurms_order(_cores(), total)
         os.sched_setaffinity(0, {order[number % len(order)] for number in numbers})
     if any(name in os.environ for name in VISIBILITY_VARIABLES):
         return gpus
     if allotted := os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS"):
         return gpus or allotted
+    if gpu_count := _number("SLURM_GPUS_ON_NODE"):
+        # Slurm knows no device files for them, so it has set no variable.
+        listed = ",".join(re.findall(r"gpu[^\s(]*\(IDX:([0-9,-]+)", share))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, sorted(parse_cpus(listed) or range(gpu_count))))
+        return gpus
     # Where Slurm does not hand out GPUs, they belong to whoever has the whole host.
     is_handed_out = "gpu" in (_field(node, "Gres") or "")
     return gpus if not is_handed_out and (gpus or simulated or 0 < total <= count) else "none"
@@ -75,16 +81,22 @@ def standing(allocation: str) -> Standing | None:
 
 def stated_end() -> float | None:
     """The Unix time at which the allocation was to end when it began. Slurm has said so since 23.02."""
-    text = os.environ.get("SLURM_JOB_END_TIME", "")
-    return float(text) if text.isdecimal() else None
+    return _number("SLURM_JOB_END_TIME") or None
 
 
-def _cpu_numbers(allocation: str, host: str) -> set[int]:
-    shares = re.findall(r"\sNodes=(\S+) CPU_IDs=([0-9,-]+)", _scontrol("--details", "show", "job", allocation))
-    for hosts, numbers in shares:
+def _number(variable: str) -> int:
+    return int(text) if (text := os.environ.get(variable, "").strip()).isdecimal() else 0
+
+
+def _share(allocation: str, host: str) -> str:
+    """What the allocation has of this host, such as ` CPU_IDs=0-7 Mem=0 GRES=gpu:2(IDX:0-1)`."""
+    shares: list[tuple[str, str]] = re.findall(
+        r"\sNodes=(\S+)( CPU_IDs=.*)", _scontrol("-d", "show", "job", allocation)
+    )
+    for hosts, share in shares:
         if len(shares) == 1 or host in _scontrol("show", "hostnames", hosts).split():
-            return parse_cpus(numbers)
-    return set()
+            return share
+    return ""
 
 
 def _cores() -> list[list[int]]:

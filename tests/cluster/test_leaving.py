@@ -109,3 +109,15 @@ def test_an_agent_keeps_to_its_allocations_gpus_and_cpus(fleet, in_allocation, m
     done = fleet.cli("run", "--", "sh", "-c", 'echo "$(nproc) CPU, rank ${SLURM_PROCID-unset}"')
     assert b"1 CPU, rank unset" in done.stdout
     assert agent.kill(signal.SIGTERM) == 0 and fleet.client.nodes() == []
+
+
+def test_an_agent_asks_slurm_for_its_time_and_for_gpus_that_no_variable_names(
+    fleet, in_allocation, monkeypatch, tmp_path
+):
+    answer = "JobId=17 JobState=RUNNING RunTime=01:00:00 TimeLimit=1-01:00:00 Nodes=n CPU_IDs=0 GRES=gpu:a:2(IDX:2-3)"
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho '{answer}'\n")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    agent = join(fleet, "batch")
+    node = fleet.node("batch")
+    assert [gpu.index for gpu in node.gpus] == [2, 3] and 86_000 < node.seconds_left <= 86_400
+    assert agent.kill(signal.SIGTERM) == 0
