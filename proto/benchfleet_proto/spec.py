@@ -129,8 +129,11 @@ class Matrix(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class MetricPattern(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pattern: str
+    """The regular expression that finds the value in a line of the log."""
     unit: str = ""
+    """The value's unit. Empty if it has none."""
     better: Literal["higher", "lower"] | None = None
+    """Which direction is an improvement, if the job file says."""
 
 
 class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -45,40 +45,47 @@ class TelemetrySeries(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Columns for plots."""
 
     seconds: Annotated[list[float], Meta(max_length=MAX_SERIES_POINTS)] = []
-    """From the attempt's start, rounded to a tenth."""
+    """When each point was taken: seconds from the attempt's start, rounded to a tenth."""
     utilisation: Column = []
-    """Percent."""
+    """How busy the GPU was at each point, in percent. Null where a reading failed."""
     power: Column = []
-    """Watts."""
+    """The power that it drew at each point, in watts."""
     temperature: Column = []
-    """Degrees Celsius."""
+    """Its temperature at each point, in degrees Celsius."""
     clock: Column = []
-    """The cores' clock, in MHz."""
+    """The cores' clock at each point, in MHz."""
     memory_mib: Column = []
+    """Its memory in use at each point, in MiB."""
 
 
 class GpuTelemetry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One GPU during one attempt. The summary covers every sample, and not only the points of `series`."""
 
     node: str
+    """The name of the GPU's node."""
     gpu: int
+    """The GPU's index on that node."""
     simulated: bool = False
     """True if the GPU is simulated, and these figures are made up."""
     samples: int = 0
+    """How many times it was read."""
     utilisation: float | None = None
-    """The mean, in percent."""
+    """How busy it was on average, in percent."""
     peak_memory: int | None = None
-    """Bytes."""
+    """The most of its memory in use, in bytes."""
     mean_power: float | None = None
-    """Watts."""
+    """The mean power that it drew, in watts."""
     peak_power: float | None = None
+    """The highest power that it drew, in watts."""
     energy: float | None = None
-    """Joules."""
+    """The energy that it used, in joules."""
     peak_temperature: float | None = None
-    """Degrees Celsius."""
+    """Its highest temperature, in degrees Celsius."""
     mean_clock: float | None = None
-    """The cores' clock, in MHz."""
+    """The cores' mean clock, in MHz."""
     min_clock: float | None = None
+    """The cores' lowest clock, in MHz."""
     throttle_reasons: dict[str, float] = {}
     """For how many seconds each reason held, routine ones such as the power cap included."""
     series: TelemetrySeries | None = None
+    """The readings over time, for plots."""

@@ -120,3 +120,11 @@ def test_the_record_schema_takes_a_record_and_its_later_fields():
     validator = Draft202012Validator(schemas()["job-record.schema.json"])
     validator.validate(published | {"added_later": 1})
     assert not validator.is_valid(published | {"state": "done"})
+
+
+def test_every_field_of_the_record_has_a_description():
+    """To mend a failure, write a docstring under the field."""
+    structs = schemas()["job-record.schema.json"]["$defs"]
+    fields = {f"{name}.{field}": one for name, struct in structs.items() for field, one in struct["properties"].items()}
+    assert "GpuTelemetry.energy" in fields
+    assert [name for name, field in fields.items() if not field.get("description")] == []

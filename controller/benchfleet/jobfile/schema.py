@@ -1,6 +1,9 @@
 """Writes the published JSON Schemas: python -m benchfleet.jobfile.schema FOLDER"""
 
 import argparse
+import ast
+import inspect
+import itertools
 import json
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import msgspec
 from benchfleet.jobfile.keys import JOB
 from benchfleet.jobfile.kinds import Schema
 from benchfleet.jobfile.matrix import matrix_schema
-from benchfleet_proto.record import JobRecord
+from benchfleet_proto import record, spec, telemetry
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
@@ -24,9 +27,30 @@ def schemas() -> dict[str, Schema]:
         "job-record.schema.json": {
             "$schema": DIALECT,
             "title": "benchfleet job record",
-            **msgspec.json.schema(JobRecord, schema_hook=_any_value),
+            **_record_schema(),
         },
     }
+
+
+def _record_schema() -> Schema:
+    """The record's schema, in which each field's description is the docstring that follows it in the source."""
+    schema = msgspec.json.schema(record.JobRecord, schema_hook=_any_value)
+    definitions = schema["$defs"]
+    statements = (one for module in (record, spec, telemetry) for one in ast.parse(inspect.getsource(module)).body)
+    for struct in statements:
+        if isinstance(struct, ast.ClassDef) and struct.name in definitions:
+            for pair in itertools.pairwise(struct.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(field)), ast.Expr(ast.Constant(str(text))):
+                        definitions[struct.name]["properties"][field]["description"] = " ".join(text.split())
+    keys = {key: {"description": f"{text[0].upper()}{text[1:]}."} for key, text in telemetry.ENVIRONMENT_KEYS.items()}
+    definitions["JobRecord"]["properties"]["environment"] |= {
+        "properties": {key: one for key, one in keys.items() if not key.endswith(".NAME")},
+        "patternProperties": {
+            f"^{key.partition('.')[0]}[.]": one for key, one in keys.items() if key.endswith(".NAME")
+        },
+    }
+    return schema
 
 
 def _any_value(kind: type) -> Schema:
