@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchfleet.endpoint.load.search import highest_met, next_level
+from benchfleet.endpoint.output.summary import spread, summarize
 from benchfleet.endpoint.plan import Load
 from benchfleet.endpoint.records import Request, Settings, Spread
-from benchfleet.endpoint.search import highest_met, next_level
-from benchfleet.endpoint.summary import spread, summarize
 
 SETTINGS = Settings(
     url="",

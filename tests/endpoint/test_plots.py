@@ -2,8 +2,8 @@ import json
 
 from matplotlib.figure import Figure
 
-from benchfleet.endpoint import plots
-from benchfleet.endpoint.saved import read_runs, summaries_in
+from benchfleet.endpoint.output import plots
+from benchfleet.endpoint.output.saved import read_runs, summaries_in
 
 FILES = {
     "p50_inter_token_latency_vs_concurrency.png",

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from benchfleet.endpoint.prompts import SERIAL_WORDS, Prompts, Vocabulary, measure_vocabulary
-from benchfleet.endpoint.words import WORDS
+from benchfleet.endpoint.workload.prompts import SERIAL_WORDS, Prompts, Vocabulary, measure_vocabulary
+from benchfleet.endpoint.workload.words import WORDS
 
 ONE = ("--concurrency", 1, "--requests", 3)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from benchfleet.endpoint.connection import RequestError
-from benchfleet.endpoint.stream import Stream
+from benchfleet.endpoint.protocol.connection import RequestError
+from benchfleet.endpoint.protocol.stream import Stream
 from tests.endpoint.events import DONE, delta, event
 
 
@@ -34,7 +34,7 @@ def test_usage_on_the_finish_chunk_of_completions():
 
 
 def test_an_endless_answer_is_given_up(monkeypatch):
-    monkeypatch.setattr("benchfleet.endpoint.stream.MAX_ANSWER_BYTES", 1000)
+    monkeypatch.setattr("benchfleet.endpoint.protocol.stream.MAX_ANSWER_BYTES", 1000)
     with pytest.raises(RequestError, match="the answer is over"):
         Stream().feed(delta() * 2000, 1)
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from benchfleet.endpoint.store import Store
+from benchfleet.endpoint.output.store import Store
 from tests.support.waiting import until
 
 ONE = ("--concurrency", 1, "--requests", 3)
@@ -115,7 +115,7 @@ def test_a_server_that_dies_leaves_the_finished_levels(bench, server, results):
 
 def test_a_frozen_server_costs_one_timeout(bench, server, monkeypatch):
     def freeze(number):
-        monkeypatch.setattr("benchfleet.endpoint.server.QUESTION_SECONDS", 0.05)
+        monkeypatch.setattr("benchfleet.endpoint.protocol.server.QUESTION_SECONDS", 0.05)
         server.shutdown()
         return "hang"
 

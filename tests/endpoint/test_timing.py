@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchfleet.endpoint.connection import RequestError
+from benchfleet.endpoint.protocol.connection import RequestError
+from benchfleet.endpoint.protocol.stream import Stream
+from benchfleet.endpoint.protocol.text_tokens import tokenize
+from benchfleet.endpoint.protocol.timing import Timing
 from benchfleet.endpoint.records import Request
-from benchfleet.endpoint.stream import Stream
-from benchfleet.endpoint.text_tokens import tokenize
-from benchfleet.endpoint.timing import Timing
 from tests.endpoint.events import DONE, delta, event
 
 TOKENS, GAP = 50, 0.02

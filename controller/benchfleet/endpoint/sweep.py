@@ -4,16 +4,16 @@ import contextlib
 import resource
 import secrets
 
-from benchfleet.endpoint.driver import Driver
+from benchfleet.endpoint.load.driver import Driver
+from benchfleet.endpoint.load.search import highest_met, next_level
+from benchfleet.endpoint.output.store import Store
+from benchfleet.endpoint.output.summary import summarize
+from benchfleet.endpoint.output.view import View
 from benchfleet.endpoint.plan import DEFAULT_MODEL, MAX_IN_FLIGHT, Load, Plan
-from benchfleet.endpoint.prompts import Count, Prompts, Vocabulary
+from benchfleet.endpoint.protocol.server import Server
+from benchfleet.endpoint.protocol.sizing import SHORT_PROBE_WORDS, find_sizing
 from benchfleet.endpoint.records import FORMAT_VERSION, Level, Settings
-from benchfleet.endpoint.search import highest_met, next_level
-from benchfleet.endpoint.server import Server
-from benchfleet.endpoint.sizing import SHORT_PROBE_WORDS, find_sizing
-from benchfleet.endpoint.store import Store
-from benchfleet.endpoint.summary import summarize
-from benchfleet.endpoint.view import View
+from benchfleet.endpoint.workload.prompts import Count, Prompts, Vocabulary
 from benchfleet_proto.errors import BenchfleetError, InputError
 
 SPARE_FILES = 64

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from benchfleet.endpoint.flags import DEFAULT_KEY_VARIABLE, DEFAULT_OUTPUT_DIR, make_plan
+from benchfleet.endpoint.output.saved import Runs, read_runs, summaries_in, summaries_under
+from benchfleet.endpoint.output.store import Store
 from benchfleet.endpoint.plan import DEFAULT_MODEL
-from benchfleet.endpoint.saved import Runs, read_runs, summaries_in, summaries_under
-from benchfleet.endpoint.store import Store
 from benchfleet.text.terminal import say
 from benchfleet_proto.errors import InputError
 
@@ -62,8 +62,8 @@ def main(args: argparse.Namespace) -> int:
 
     import uvloop
 
+    from benchfleet.endpoint.output.view import View
     from benchfleet.endpoint.sweep import Sweep
-    from benchfleet.endpoint.view import View
 
     view = View(args.json)
     with Store(plan.output_dir / plan.name, view.note) as store:
@@ -91,7 +91,7 @@ def _plot_only(args: argparse.Namespace) -> int:
 
 
 def _draw(runs: Runs, output_dir: Path) -> None:
-    from benchfleet.endpoint.plots import draw
+    from benchfleet.endpoint.output.plots import draw
 
     folder = draw(runs, output_dir / "plots", say)
     say(f"plots are in {folder}")

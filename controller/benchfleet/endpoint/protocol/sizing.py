@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from benchfleet.endpoint.connection import RequestError
 from benchfleet.endpoint.plan import Plan
-from benchfleet.endpoint.prompts import Count, Prompts, Vocabulary, measure_vocabulary
-from benchfleet.endpoint.server import Server
-from benchfleet.endpoint.tokenizer_files import NoTokenizerError, load_tokenizer
+from benchfleet.endpoint.protocol.connection import RequestError
+from benchfleet.endpoint.protocol.server import Server
+from benchfleet.endpoint.protocol.tokenizer_files import NoTokenizerError, load_tokenizer
+from benchfleet.endpoint.workload.prompts import Count, Prompts, Vocabulary, measure_vocabulary
 from benchfleet_proto.errors import InputError
 
 SHORT_PROBE_WORDS = 8

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from benchfleet.endpoint.output.store import EARLIER, LEVEL_FOLDER, SUMMARY
 from benchfleet.endpoint.records import Level
-from benchfleet.endpoint.store import EARLIER, LEVEL_FOLDER, SUMMARY
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.text import read_text
 from benchfleet_proto.units import MIB

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from benchfleet.endpoint.answer import CHUNK_END, Answer
-from benchfleet.endpoint.prompts import Count
+from benchfleet.endpoint.protocol.answer import CHUNK_END, Answer
+from benchfleet.endpoint.workload.prompts import Count
 
 RECOUNT_DRIFT = 1.05  # a model may spell a text in more tokens than its tokenizer would
 MOST_TOKENS_A_PIECE = 1.5

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from benchfleet.endpoint.address import ROUTES
-from benchfleet.endpoint.connection import Exchange, Pool, RequestError
 from benchfleet.endpoint.plan import DEFAULT_MODEL, Plan
+from benchfleet.endpoint.protocol.connection import Exchange, Pool, RequestError
+from benchfleet.endpoint.protocol.stream import Stream, error_text
+from benchfleet.endpoint.protocol.timing import Timing, milliseconds
 from benchfleet.endpoint.records import Request
-from benchfleet.endpoint.stream import Stream, error_text
-from benchfleet.endpoint.timing import Timing, milliseconds
 from benchfleet.text.wording import first_few
 from benchfleet_proto.errors import BenchfleetError, InputError
 from benchfleet_proto.masking import masked

@@ -11,9 +11,9 @@ import statistics
 from collections.abc import Sequence
 from functools import cached_property
 
-from benchfleet.endpoint.answer import Answer
+from benchfleet.endpoint.protocol.answer import Answer
+from benchfleet.endpoint.protocol.text_tokens import MOST_TOKENS_A_PIECE, TextTokens, estimate, fewest_tokens
 from benchfleet.endpoint.records import Request, Withheld
-from benchfleet.endpoint.text_tokens import MOST_TOKENS_A_PIECE, TextTokens, estimate, fewest_tokens
 
 # Chunks came together with the first if they follow it within both of these.
 BURST_SECONDS = 0.003

@@ -9,10 +9,10 @@ from pathlib import Path
 from benchfleet.charts import png
 from benchfleet.charts.axes import LARGEST
 from benchfleet.charts.chart import Chart, Line, Point
-from benchfleet.endpoint import text
+from benchfleet.endpoint.output import text
+from benchfleet.endpoint.output.saved import Runs
+from benchfleet.endpoint.output.store import writing
 from benchfleet.endpoint.records import Level
-from benchfleet.endpoint.saved import Runs
-from benchfleet.endpoint.store import writing
 from benchfleet.plumbing.overwriting import may_write
 from benchfleet.text.terminal import printable
 from benchfleet.text.wording import counted, first_few

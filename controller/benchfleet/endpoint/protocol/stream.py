@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from benchfleet.endpoint.answer import CHUNK_END, Answer, Usage
-from benchfleet.endpoint.connection import RequestError
+from benchfleet.endpoint.protocol.answer import CHUNK_END, Answer, Usage
+from benchfleet.endpoint.protocol.connection import RequestError
 from benchfleet_proto.units import MIB
 
 MAX_EVENT_BYTES = 4 * MIB

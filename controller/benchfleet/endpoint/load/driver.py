@@ -9,13 +9,13 @@ import time
 from array import array
 from collections.abc import Callable
 
-from benchfleet.endpoint.connection import RequestError
 from benchfleet.endpoint.plan import MAX_IN_FLIGHT, Load, Plan
-from benchfleet.endpoint.prompts import Count, Prompts
+from benchfleet.endpoint.protocol.connection import RequestError
+from benchfleet.endpoint.protocol.server import Server
+from benchfleet.endpoint.protocol.text_tokens import tokenize
+from benchfleet.endpoint.protocol.timing import Timing
 from benchfleet.endpoint.records import Request
-from benchfleet.endpoint.server import Server
-from benchfleet.endpoint.text_tokens import tokenize
-from benchfleet.endpoint.timing import Timing
+from benchfleet.endpoint.workload.prompts import Count, Prompts
 from benchfleet_proto.units import MIB
 
 MAX_PREPARED_BYTES = 64 * MIB

@@ -5,8 +5,8 @@ import shutil
 import sys
 import time
 
-from benchfleet.endpoint import text
-from benchfleet.endpoint.driver import Driver
+from benchfleet.endpoint.load.driver import Driver
+from benchfleet.endpoint.output import text
 from benchfleet.endpoint.plan import MAX_REQUESTS
 from benchfleet.endpoint.records import Level
 from benchfleet.text.terminal import print_json, say

@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from benchfleet.endpoint.words import WORDS
+from benchfleet.endpoint.workload.words import WORDS
 
 Count = Callable[[str], Awaitable[int]]
 

@@ -5,9 +5,9 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchfleet.endpoint.driver import Driver
+from benchfleet.endpoint.load.driver import Driver
+from benchfleet.endpoint.protocol.timing import FEW_TOKENS
 from benchfleet.endpoint.records import Level, Request, Settings, Spread, Withheld
-from benchfleet.endpoint.timing import FEW_TOKENS
 from benchfleet_proto.record import timestamp
 
 BUSY_CPU_SHARE = 0.85

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from benchfleet.endpoint.prompts import Count
+from benchfleet.endpoint.workload.prompts import Count
 
 HUB_ANSWER_SECONDS = 4.0
 MAX_CAUSE_CHARACTERS = 240

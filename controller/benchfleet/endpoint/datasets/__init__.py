@@ -1,0 +1,1 @@
+"""Reading `--dataset`: traces, conversations and prompts."""

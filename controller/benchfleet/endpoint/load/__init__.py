@@ -1,0 +1,1 @@
+"""Choosing the levels, and sending their requests."""

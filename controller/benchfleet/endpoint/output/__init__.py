@@ -1,0 +1,1 @@
+"""The figures of a level, and how they are printed, saved and drawn."""

@@ -1,0 +1,1 @@
+"""Speaking to the server, and timing its answers."""

@@ -1,0 +1,1 @@
+"""Making the prompts and conversations that a level sends."""
