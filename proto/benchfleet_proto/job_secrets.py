@@ -8,11 +8,13 @@ from functools import lru_cache
 from itertools import pairwise
 
 from benchfleet_proto.secrecy import (
+    MASK,
     decoded,
     encoded,
     find_secrets,
     is_named_secret,
     is_secret_argument,
+    may_be_secret,
     mentions_secret,
 )
 from benchfleet_proto.spec import JobSpec, Param, Params, param_text, steps_with_setup
@@ -22,8 +24,14 @@ _SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 _SHELL_WORD = re.compile(r"""(?:'[^']*+'|"(?:\\.|[^"\\])*+"|\\.|[^\s;|&<>()'"\\]++)++|[;|&<>()\n]""", re.DOTALL)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]{16,})")
 _NEXT_SETTING = re.compile(r",\w+=")
+_HEADER_FLAG = "--header"
+_ONLY_A_VARIABLE = re.compile(r"(?:\w+ )?\$(?:[A-Z_]+\d*|[{(].*)")
+_ENDS_A_COMMAND = frozenset(";|&\n")
 
-_mentions_secret = lru_cache(maxsize=4096)(mentions_secret)
+
+@lru_cache(maxsize=4096)
+def _mentions_secret(text: str) -> bool:
+    return _HEADER_FLAG in text or mentions_secret(text)
 
 
 def secrets_of_job(spec: JobSpec, params: Params, inherited: Mapping[str, str] = {}) -> set[str]:
@@ -58,6 +66,7 @@ def secrets_in_command(command: str | Sequence[str]) -> set[str]:
     if isinstance(command, str):
         return _secrets_in_script(command, {})
     found = {value for flag, value in pairwise(command) if is_secret_argument(flag, value)}
+    found.update(_header_secrets(command))
     for word in filter(_mentions_secret, command):
         found.update(key.strip() for key in _PRIVATE_KEY.findall(word))
         data = encoded(word)
@@ -67,6 +76,24 @@ def secrets_in_command(command: str | Sequence[str]) -> set[str]:
         if not re.search(r"\s", word) and is_named_secret(name, value := _NEXT_SETTING.split(value)[0]):
             found.add(value)
     return found
+
+
+def _header_secrets(words: Sequence[str]) -> Iterator[str]:
+    """The values of `benchfleet endpoint --header`, whatever their names. Other programs' headers are often settings.
+
+    A value such as `1` cannot be masked wherever it is printed, so it counts only together with its name.
+    """
+    is_endpoint = False
+    for before, word in pairwise(["", *words]):
+        is_endpoint = word == "endpoint" or (is_endpoint and word not in _ENDS_A_COMMAND)
+        if is_endpoint and (before == _HEADER_FLAG or word.startswith(f"{_HEADER_FLAG}=")):
+            header = word.removeprefix(f"{_HEADER_FLAG}=")
+            value = header.split(":", 1)[-1].strip()
+            if value and MASK not in value and not _ONLY_A_VARIABLE.fullmatch(value):
+                yield value if may_be_secret(value) else header
+                yield from filter(may_be_secret, value.split()[1:])
+        elif _HEADER_FLAG in word and len(inner := _SHELL_WORD.findall(word)) > 1:  # a script, as for `sh -c`
+            yield from _header_secrets(list(map(_unquoted, inner)))
 
 
 def _secrets_in_script(script: str, variables: Mapping[str, str]) -> set[str]:

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import threading
 from types import SimpleNamespace
@@ -15,13 +16,38 @@ def no_hub(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture
-def server():
+@contextlib.contextmanager
+def _serving():
     mock = MockServer()
     threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
     yield mock
     mock.released.set()
     mock.die()
+
+
+@pytest.fixture
+def server():
+    with _serving() as mock:
+        yield mock
+
+
+@pytest.fixture
+def other_server():
+    with _serving() as mock:
+        yield mock
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Save a dataset, from its text or from a list of JSON lines. Its name says nothing of its format."""
+
+    def save(content, name="data"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """An OpenAI-compatible server whose habits a test can set. It shares no HTTP code with the client."""
 
 import contextlib
+import itertools
 import json
+import operator
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,7 +29,13 @@ class MockServer(ThreadingHTTPServer):
         self.hidden_tokens = self.gap = 0
         self.running_usage = False  # sent when it is asked for
         self.fault = lambda number: None  # called for each request that is not a probe
-        self.requests, self.paths = [], []
+        self.requests, self.paths, self.headers = [], [], []
+        self.listing = {}  # more fields of each model
+        self.page = None  # a function that gives the text of /metrics
+        self.caches = False  # prefixes, word by word and for ever, and says so in usage
+        self.context = None
+        self.thinks = False
+        self.cached = []
         self.released = threading.Event()
         self.lock = threading.Lock()
 
@@ -35,13 +43,23 @@ class MockServer(ThreadingHTTPServer):
     def prompts(self):
         return [prompt_of(request) for request in self.requests]
 
+    def look_up(self, request):
+        """How many words of the request's start the cache holds. It then holds them all."""
+        words = [request.get("cache_salt"), *prompt_of(request).split()]
+        with self.lock:
+            known = max(
+                (sum(itertools.takewhile(bool, map(operator.eq, words, other))) for other in self.cached), default=0
+            )
+            self.cached.append(words + ["word"] * request.get("max_tokens", 0))
+        return max(known - 1, 0)
+
     def die(self):
         self.shutdown()
         self.server_close()
 
 
 def prompt_of(request):
-    return request["prompt"] if "prompt" in request else request["messages"][0]["content"]
+    return request["prompt"] if "prompt" in request else " ".join(str(one["content"]) for one in request["messages"])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -56,9 +74,14 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
-        if self.admitted():
-            models = self.server.models
-            self.reply(*((200, {"data": [{"id": name} for name in models]}) if models else (404, "Not Found")))
+        server = self.server
+        if not self.admitted():
+            return
+        if self.path.endswith("/metrics"):
+            self.reply(*((200, server.page().encode()) if server.page else (501, "no metrics")))
+        else:
+            listed = [{"id": name, **server.listing} for name in server.models]
+            self.reply(*((200, {"data": listed}) if listed else (404, "Not Found")))
 
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -69,11 +92,14 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"tokens": [0] * server.count(request.get(server.tokenize_field, ""))})
         elif complaint := next((text for field, text in server.refuses.items() if field in fields), None):
             self.reply(400, {"error": {"message": complaint}})
+        elif server.context and server.count(prompt_of(request)) > server.context:
+            self.reply(400, {"error": {"message": "the request exceeds the available context size"}})
         else:
             self.complete(request)
 
     def admitted(self):
         self.server.paths.append(self.path)
+        self.server.headers.append(self.headers)
         given = self.headers["Authorization"]
         if self.server.key and given != f"Bearer {self.server.key}":
             self.reply(401, {"error": {"message": f"wrong key: {given}"}})
@@ -81,7 +107,7 @@ class Handler(BaseHTTPRequestHandler):
         return True
 
     def reply(self, status, value):
-        body = json.dumps(value).encode()
+        body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.wfile.write(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
 
     def complete(self, request):
@@ -93,7 +119,9 @@ class Handler(BaseHTTPRequestHandler):
                 number = len(server.requests)
             fault = server.fault(number)
         if isinstance(fault, int):
-            return self.reply(fault, {"error": {"message": f"busy \x1b[2J {self.headers['Authorization']}"}})
+            return self.reply(
+                fault, {"error": {"message": f"busy \x1b[2J {self.headers['Authorization']} {self.headers['X-Team']}"}}
+            )
         self.close_connection = fault in ("drop", "cut") or not (server.chunked and server.keeps_streams)
         if fault == "drop":
             return None
@@ -101,6 +129,9 @@ class Handler(BaseHTTPRequestHandler):
         chat = "messages" in request
         if chat:
             self.event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+        details = {"prompt_tokens_details": {"cached_tokens": server.look_up(request)}} if server.caches else {}
+        if server.thinks:
+            self.event({"choices": [{"delta": {"reasoning_content": "hmm"}}]})
         time.sleep(server.ttft)
         sent = min(tokens, server.stops_at or tokens)
         running = server.running_usage and request.get("stream_options", {}).get("continuous_usage_stats")
@@ -119,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
             self.event({"choices": [{"finish_reason": "length" if sent == tokens else "stop"}]})
             if server.usage and "stream_options" in request:
                 asked = server.count(prompt_of(request)) + TEMPLATE_TOKENS * chat
-                self.event({"choices": [], "usage": {"prompt_tokens": asked, "completion_tokens": sent}})
+                self.event({"choices": [], "usage": {"prompt_tokens": asked, "completion_tokens": sent} | details})
             self.send(b"data: [DONE]\n\n")
         if fault == "linger":
             server.released.wait()

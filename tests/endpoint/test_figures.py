@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchfleet.endpoint.load.search import highest_met, next_level
-from benchfleet.endpoint.output.summary import spread, summarize
+from benchfleet.endpoint.output.spreads import spread
+from benchfleet.endpoint.output.summary import summarize
 from benchfleet.endpoint.plan import Load
 from benchfleet.endpoint.records import Request, Settings, Spread
 
@@ -32,13 +33,12 @@ def answer(start, ttft, itl, **others):
     latency = ttft + 10 * itl
     times = {"start_s": start, "end_s": start + latency / 1000, "ttft_ms": ttft, "itl_ms": itl, "latency_ms": latency}
     lengths = {"asked_input_tokens": 100, "input_tokens": 130, "output_tokens": 11, "chunks": 11, "counted_by": "usage"}
-    return Request(**times | lengths | others)
+    return Request(**times | lengths | others, asked_output_tokens=11)
 
 
 def level_of(*requests, cpu_share=0.1, lags_ms=(0.5,)):
-    driver = SimpleNamespace(
-        results=requests, load=Load(1, None, 4), started_at=1.5, cpu_share=cpu_share, lags_ms=lags_ms
-    )
+    driver = SimpleNamespace(results=requests, load=Load(1, None, 4), started_at=1.5, cpu_share=cpu_share)
+    vars(driver).update(lags_ms=lags_ms, watch=None, first_turns=[], abandoned_turns=0)
     return summarize("run", SETTINGS, driver, complete=True)
 
 

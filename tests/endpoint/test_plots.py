@@ -15,6 +15,10 @@ FILES = {
 }
 
 
+def series_in(results):
+    return {name: run.levels for name, run in read_runs(summaries_in(results), print).items()}
+
+
 def titles(folder):
     return [line.partition(":")[0] for line in (folder / "SUMMARY.txt").read_text().splitlines() if "tokens in" in line]
 
@@ -62,7 +66,7 @@ def test_the_efficiency_plot_shows_the_measured_tokens(bench, results):
         # The mock has no delay, so its own speed per user may be unknown.
         level |= {"output_tokens_per_s_per_user": {"mean": speed}, "field_of_a_later_version": 1}
         (results / f"run/c{level['concurrency']}/summary.json").write_text(json.dumps(level))
-    chart = plots._chart(plots._PLOTS[-1], read_runs(summaries_in(results), print))
+    chart = plots._chart(plots._PLOTS[-1], series_in(results))
     expected = [[level["output_tokens_per_s_per_user"]["mean"], level["output_tokens_per_s"] / 4] for level in levels]
     assert [[point.x, point.y] for point in chart.lines[0].points] == expected
 
@@ -71,7 +75,7 @@ def test_a_withheld_figure_breaks_the_line_and_is_named(bench, server, results):
     server.gap = 0.03
     server.fault = lambda number: setattr(server, "tokens_in_a_chunk", 6 if number == 2 else 1)
     bench("--concurrency", "1,2,3", "--requests", 1)
-    chart = plots._chart(plots._PLOTS[1], read_runs(summaries_in(results), print))
+    chart = plots._chart(plots._PLOTS[1], series_in(results))
     assert [point is None for point in chart.lines[0].points] == [False, True, False]
     assert [line.name for line in chart.lines] == ["run\n(no figure at c2)"]
 

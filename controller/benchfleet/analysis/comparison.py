@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchfleet.analysis.compared import GPU_COUNT, GPU_MODEL
 from benchfleet.analysis.dimensions import no_such
 from benchfleet.analysis.filters import named_metrics
 from benchfleet.analysis.findings import LACKING, Comparison, Difference, Finding
@@ -69,7 +68,7 @@ def _judge(matcher: Matcher, threshold: float, records: list[JobRecord], shared:
         doubts.append(f"{unfinished} of the jobs have not ended")
     doubts += ["the sides share jobs"] if shared else []
     note = f"{shared} of the jobs {'are' if shared > 1 else 'is'} on both sides, and a job cannot differ from itself"
-    doubts += [f"the {what}s differ" for what in (GPU_MODEL, GPU_COUNT) if what in differing]
+    doubts += [f"the {what}s differ" for what in matcher.confounders if what in differing]
     if not judge.tests and not doubts:
         doubts.append("nothing could be compared")
     differences = [

@@ -19,6 +19,8 @@ from benchfleet.text.network_text import span_text
 from benchfleet_proto.record import JobRecord
 
 COMMIT_DIGITS = 12
+WORKLOAD = "workload"
+"""The kind of key under which `benchfleet endpoint` records each benchmark's digest."""
 _ABSENT = {"env": "unset", "file": "none", "program": "none", "command": "none"}
 """The kinds of key that a record lists in full, each with the word to show when one side lacks such a key."""
 
@@ -57,8 +59,10 @@ def _in_environment(base: list[JobRecord], new: list[JobRecord]) -> Iterator[tup
             yield key, *_commits(before[key], after[key])
         elif key == NETWORK and before[key] != after[key]:
             yield key, _span(base) or before[key], _span(new) or after[key]
-        elif kind_of(key) not in _ABSENT:
+        elif kind_of(key) not in (*_ABSENT, WORKLOAD):
             yield key, before[key], after[key]
+    if (was := _workloads(before, after)) and (now := _workloads(after, before)):
+        yield WORKLOAD, was, now
     if all(any(map(says_what_ran, side)) for side in (base, new)):
         for key in before.keys() | after.keys():
             was, now = before.get(key, set()), after.get(key, set())
@@ -68,6 +72,11 @@ def _in_environment(base: list[JobRecord], new: list[JobRecord]) -> Iterator[tup
         was, now = ({command_text(launch.command) for launch in side} - {""} for side in (base, new))
         if was and now:
             yield "command", was, now
+
+
+def _workloads(side: dict[str, set[str]], other: dict[str, set[str]]) -> set[str]:
+    """The digests of a side's benchmarks, less those that the other side has under the same name."""
+    return {digest for key in side if kind_of(key) == WORKLOAD and side[key] != other.get(key) for digest in side[key]}
 
 
 def _is_alike_on_shared_nodes(key: str, base: list[JobRecord], new: list[JobRecord]) -> bool:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from benchfleet.analysis.cells import Cell, Series, group_cells, shortfall
 from benchfleet.analysis.compared import GPU_COUNT, GPU_MODEL, Compared
-from benchfleet.analysis.differences import differences_between
+from benchfleet.analysis.differences import WORKLOAD, differences_between
 from benchfleet.analysis.failures import CellJobs, Rise, failure_findings, has_failed, has_lost_more
 from benchfleet.analysis.findings import Finding, Verdict
 from benchfleet_proto.record import JobRecord
@@ -37,8 +37,8 @@ class Pair:
     role: Role
     place_matters: bool
     """Whether the GPU or node could explain a change. False for sizes, and if hardware is what is compared."""
-    unlike_hardware: str
-    """`GPU_MODEL` or `GPU_COUNT` if the sides differ in that by accident, or else ""."""
+    unlike: str
+    """`GPU_MODEL`, `GPU_COUNT` or `WORKLOAD` if the sides differ in that by accident, or else ""."""
 
 
 @dataclass
@@ -50,6 +50,11 @@ class Matcher:
     gaps: list[Finding] = field(default_factory=list)
     differences: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     cells: int = 0
+
+    @property
+    def confounders(self) -> tuple[str, ...]:
+        """The differences that put a comparison in doubt. With `by`, another workload is what is compared."""
+        return (GPU_MODEL, GPU_COUNT) if self.by else (GPU_MODEL, GPU_COUNT, WORKLOAD)
 
     def add(self, base: list[JobRecord], new: list[JobRecord], extra: Params) -> None:
         """Match the cells of two sides. `extra` is put before the parameters of each finding."""
@@ -107,7 +112,7 @@ class Matcher:
         was, now = str(base.hardware), str(new.hardware)
         hardware = f"{was} → {now}" if was and now and was != now else now or was
         blank = replace(blank, hardware=hardware, differs=[what for what, _, _ in differences])
-        unlike = next((what for what in (GPU_MODEL, GPU_COUNT) if what in blank.differs), "")
+        unlike = next((what for what in self.confounders if what in blank.differs), "")
         matched = self._matched_series(base, new)
         has_own = any(series.is_own for series, _ in matched) or bool(base.partial_metrics or new.partial_metrics)
         gating = {series for _, series in matched if self.metrics is not None or series.is_own or not has_own}

@@ -100,9 +100,9 @@ class _Test:
 
     def result(self) -> _Result:
         result = self._allowing_for_places()
-        if result.verdict == "regression" and self.pair.unlike_hardware:
-            return _Result("confounded", result.change, f"the {self.pair.unlike_hardware} could explain it")
-        if result.verdict in ("regression", "undecided") and not self.pair.unlike_hardware:
+        if result.verdict == "regression" and self.pair.unlike:
+            return _Result("confounded", result.change, f"the {self.pair.unlike} could explain it")
+        if result.verdict in ("regression", "undecided") and not self.pair.unlike:
             return self._allowing_for_disturbances(result)
         return result
 

@@ -64,6 +64,8 @@ class Chart:
     """Shown in place of the axes if no line has a point."""
     y_span: tuple[float, float] | None = None
     """Values that the y axis must reach, in place of 0."""
+    x_end: float = -math.inf
+    """A value that an x axis with round ticks must reach, so that several charts can have the same axis."""
 
     @cached_property
     def y_range(self) -> tuple[float, float]:
@@ -105,7 +107,7 @@ def marks_of(chart: Chart, width: float, height: float) -> Iterator[Mark]:
     xs.update(x for line in chart.lines for x in line.failed_at)
     right, bottom, (low, high) = width - RIGHT, height - BOTTOM, chart.y_range
     if chart.x_labels is None:
-        labels = {value: tick_text(value) for value in round_ticks(0, max(xs))}
+        labels = {value: tick_text(value) for value in round_ticks(0, max(*xs, chart.x_end))}
         to_x = scale_of(0, max(labels), LEFT, right)
     else:
         labels = {value: text for value, text in chart.x_labels.items() if value in xs}

@@ -18,15 +18,16 @@ class Picture(NamedTuple):
     marks: list[Mark]
 
 
-def picture_of(title: str, caption: str, panels: Sequence[Chart | Rows]) -> Picture:
-    """Line charts stand two abreast, and charts of rows below them."""
+def picture_of(title: str, caption: str, panels: Sequence[Chart | Rows], is_stacked: bool = False) -> Picture:
+    """Line charts stand two abreast unless they are stacked, and charts of rows below them."""
     whole = WIDTH - 2 * MARGIN
     marks = list(_moved(_heading(title, caption if panels else "there is nothing to draw", whole), MARGIN, 8))
     top = max(mark.path[0][1] for mark in marks) + LINE_PIXELS
     charts = [panel for panel in panels if isinstance(panel, Chart)]
-    width, height = (whole, LONE_CHART_HEIGHT) if len(charts) == 1 else (whole / 2, CHART_HEIGHT)
-    for first in range(0, len(charts), 2):
-        pair = charts[first : first + 2]
+    abreast = 1 if is_stacked else 2
+    width, height = (whole, LONE_CHART_HEIGHT) if len(charts) == 1 else (whole / abreast, CHART_HEIGHT)
+    for first in range(0, len(charts), abreast):
+        pair = charts[first : first + abreast]
         heads = [[*_heading(one.title, one.caption, width - LEFT), *_legend(one, width - LEFT)] for one in pair]
         below = max(mark.path[0][1] for head in heads for mark in head) + 6
         for column, (chart, head) in enumerate(zip(pair, heads, strict=True)):

@@ -20,7 +20,7 @@ class Address:
     tls: bool
     host: str
     port: int
-    base: str  # the path that the API's routes hang from, most often /v1
+    base: str  # the path that the API's routes hang from, most often /v1. For a metrics page, its whole path
     query: str
     api: Api | None  # where the URL itself named a route
 
@@ -43,18 +43,23 @@ class Address:
             return self.host == "localhost"
         return address.is_loopback or address.is_unspecified
 
+    @property
+    def origin(self) -> tuple[bool, str, int]:
+        return self.tls, self.host, self.port
+
     def __str__(self) -> str:
         """The URL without its query, which may hold a secret."""
         return masked(f"{'https' if self.tls else 'http'}://{self.authority}{self.base}")
 
 
-def parse_address(text: str) -> Address:
+def parse_address(text: str, is_metrics_page: bool = False) -> Address:
+    flag = "--server-metrics" if is_metrics_page else "--endpoint-url"
     text = text.strip()
     if written := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text):
         if written[1].lower() not in ("http", "https"):
-            raise InputError(f"--endpoint-url: the scheme must be http or https, not {written[1]!r}")
+            raise InputError(f"{flag}: the scheme must be http or https, not {written[1]!r}")
     elif re.match(r"(?i)https?(:(?!\d)|//)|[a-z]*:/", text):
-        raise InputError("--endpoint-url: the scheme is mistyped; start with http:// or https://")
+        raise InputError(f"{flag}: the scheme is mistyped; start with http:// or https://")
     else:
         text = "http://" + text
     try:
@@ -63,18 +68,20 @@ def parse_address(text: str) -> Address:
     except ValueError:
         host = ""
     if not re.fullmatch(r"[\w.:%-]+", host):
-        raise InputError("--endpoint-url has no valid host; write it like http://localhost:8000")
+        raise InputError(f"{flag} has no valid host; write it like http://localhost:8000")
     if parts.username is not None:
         raise InputError(
-            "--endpoint-url must not hold a user or a password; put the key in a variable, and give --api-key-env"
+            f"{flag} must not hold a user or a password; put the key in a variable, and give --api-key-env"
         )
     _, colon, port = parts.netloc.rpartition("]")[2].partition(":")
     if colon and not (re.fullmatch(r"[0-9]{1,5}", port) and 1 <= int(port) <= 65535):
-        raise InputError(f"--endpoint-url: the port must be a number from 1 to 65535, not {port!r}")
+        raise InputError(f"{flag}: the port must be a number from 1 to 65535, not {port!r}")
 
     path = quote(parts.path.rstrip("/"), safe=_URL_SAFE, errors="surrogateescape")
     api = next((api for api, route in ROUTES.items() if path.endswith(route)), None)
     base = path.removesuffix(ROUTES[api]) if api else path.removesuffix("/v1/models").removesuffix("/v1") + "/v1"
+    if is_metrics_page:
+        base = quote(parts.path, safe=_URL_SAFE, errors="surrogateescape") if path else "/metrics"
     tls = parts.scheme == "https"
     query = quote(parts.query, safe=_URL_SAFE, errors="surrogateescape")
     return Address(tls, host, int(port) if colon else 443 if tls else 80, base, query, api)

@@ -5,19 +5,30 @@ import math
 import os
 import re
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from benchfleet.endpoint.address import Address, parse_address
-from benchfleet.endpoint.plan import DEFAULT_CONCURRENCIES, MAX_IN_FLIGHT, MAX_REQUESTS, Plan
+from benchfleet.endpoint.extras import parse_extra_body, parse_headers
+from benchfleet.endpoint.plan import (
+    DEFAULT_CONCURRENCIES,
+    MAX_IN_FLIGHT,
+    MAX_RATE,
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    MIN_RATE,
+    Plan,
+)
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.units import parse_duration
 
 DEFAULT_OUTPUT_DIR = "benchmarks/results"
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
-MAX_TOKENS = 10_000_000
+DEFAULT_ISL, DEFAULT_STD, DEFAULT_OSL = 2000, 10, 256
+MAX_PREFIXES = 100_000
+MAX_TURNS = 1000
 MAX_LEVELS = 1000
 MAX_GPUS = 100_000
-MIN_RATE, MAX_RATE = 0.001, 100_000
 
 _OBJECTIVES = {"ttft": "ttft", "itl": "itl", "tpot": "itl", "latency": "latency", "e2el": "latency", "e2e": "latency"}
 
@@ -32,20 +43,31 @@ def make_plan(args: argparse.Namespace) -> Plan:
     slo_ms = _objectives(args.slo)
     if args.find_max and not slo_ms:
         raise InputError("--find-max needs objectives, such as --slo ttft=500ms,itl=50ms")
-    if args.find_max and len(levels) < 2:
+    if args.find_max and len(levels) < 2 and args.replay is None:
         raise InputError("--find-max needs a lowest and a highest level, such as --concurrency 1,512 or --rate 1,100")
+    _check_workload(args)
     return Plan(
         name=name,
         address=address,
         api=args.endpoint_type or address.api or "chat",
         api_key=_api_key(args.api_key_env, address),
+        headers=parse_headers(args.header),
+        extra_body=parse_extra_body(args.extra_body),
+        metrics_address=_metrics_address(args.server_metrics, address),
         model=_text("--model", args.model),
         tokenizer=_text("--tokenizer", args.tokenizer),
-        isl=_whole("--isl", args.isl, 1, MAX_TOKENS),
-        std=_number("--std", args.std, 0, MAX_TOKENS),
-        osl=_whole("--osl", args.osl, 1, MAX_TOKENS),
+        isl=DEFAULT_ISL if args.isl is None else _whole("--isl", args.isl, 1, MAX_TOKENS),
+        std=float(DEFAULT_STD) if args.std is None else _number("--std", args.std, 0, MAX_TOKENS),
+        osl=DEFAULT_OSL if args.osl is None else _whole("--osl", args.osl, 1, MAX_TOKENS),
+        is_isl_given=args.isl is not None,
+        is_osl_given=args.osl is not None,
+        dataset=None if args.dataset is None else Path(args.dataset).expanduser(),
+        max_length=None if args.max_length is None else _whole("--max-length", args.max_length, 2, 2 * MAX_TOKENS),
+        prefix_tokens=(prefix_tokens := _whole("--prefix-tokens", args.prefix_tokens or "0", 0, MAX_TOKENS)),
+        prefixes=_whole("--prefixes", args.prefixes or "1", 1, MAX_PREFIXES) if prefix_tokens else 0,
+        turns=_whole("--turns", args.turns, 1, MAX_TURNS),
         levels=levels,
-        open_loop=args.rate is not None,
+        pace="speed" if args.replay is not None else "rate" if args.rate is not None else "concurrency",
         requests=_requests(args),
         duration=None if args.duration is None else _seconds("--duration", args.duration),
         warmup=_whole("--warmup", args.warmup, 0, MAX_REQUESTS),
@@ -60,6 +82,28 @@ def make_plan(args: argparse.Namespace) -> Plan:
     )
 
 
+def _check_workload(args: argparse.Namespace) -> None:
+    for flag, value in (("--replay", args.replay), ("--max-length", args.max_length)):
+        if value is not None and args.dataset is None:
+            raise InputError(f"{flag} needs a file; give --dataset")
+    if args.prefixes is not None and args.prefix_tokens is None:
+        raise InputError("--prefixes needs their length; give --prefix-tokens")
+    if args.replay is not None and _whole("--turns", args.turns, 1, MAX_TURNS) > 1:
+        raise InputError(
+            "a turn waits for the answer before it, and so cannot keep a timetable; drop --turns or --replay"
+        )
+
+
+def _metrics_address(text: str | None, address: Address) -> Address | None:
+    """The metrics page. Without a URL it is the server's own, as it is with only a path."""
+    if text is None:
+        return None
+    if not text.strip():
+        return replace(address, base=address.base.removesuffix("/v1") + "/metrics")
+    server = f"{'https' if address.tls else 'http'}://{address.authority}" * text.strip().startswith("/")
+    return parse_address(server + text.strip(), is_metrics_page=True)
+
+
 def _name(text: str) -> str:
     name = text.strip()
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", name):
@@ -70,7 +114,9 @@ def _name(text: str) -> str:
 
 
 def _levels(args: argparse.Namespace) -> tuple[float, ...]:
-    if args.rate is not None:
+    if args.replay is not None:
+        source, text = "--replay", re.sub("[xX×]", "", args.replay)
+    elif args.rate is not None:
         source, text = "--rate", args.rate
     elif args.concurrency is not None:
         source, text = "--concurrency", args.concurrency
@@ -81,7 +127,7 @@ def _levels(args: argparse.Namespace) -> tuple[float, ...]:
     words = text.replace(",", " ").split()
     if not 1 <= len(words) <= MAX_LEVELS:
         raise InputError(f"{source} takes 1 to {MAX_LEVELS} levels, such as 1,2,4")
-    if args.rate is not None:
+    if source in ("--rate", "--replay"):
         # As many digits as a level's folder has in its name.
         return tuple(sorted({float(f"{_number(source, word, MIN_RATE, MAX_RATE):g}") for word in words}))
     return tuple(sorted({_whole(source, word, 1, MAX_IN_FLIGHT) for word in words}))
@@ -90,7 +136,7 @@ def _levels(args: argparse.Namespace) -> tuple[float, ...]:
 def _requests(args: argparse.Namespace) -> int | None:
     if args.requests is not None:
         return _whole("--requests", args.requests, 1, MAX_REQUESTS)
-    if args.duration is not None:
+    if args.duration is not None or args.replay is not None:
         return None
     return _whole("REQUEST_COUNT", os.environ.get("REQUEST_COUNT", "").strip() or "0", 0, MAX_REQUESTS) or None
 

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from benchfleet.endpoint.output.store import EARLIER, LEVEL_FOLDER, SUMMARY
-from benchfleet.endpoint.records import Level
+from benchfleet.endpoint.output.store import EARLIER, LEVEL_FOLDER, SUMMARY, TIMELINE
+from benchfleet.endpoint.records import Level, Moment
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.text import read_text
 from benchfleet_proto.units import MIB
@@ -17,7 +18,13 @@ from benchfleet_proto.units import MIB
 MAX_FOLDERS_SEARCHED = 200_000
 MAX_SUMMARY_BYTES = MIB
 
-Runs = dict[str, list[Level]]
+
+class Run(NamedTuple):
+    folder: Path
+    levels: list[Level]
+
+
+Runs = dict[str, Run]
 
 
 def summaries_in(output_dir: Path) -> list[Path]:
@@ -57,8 +64,17 @@ def read_runs(summaries: Iterable[Path], note: Callable[[str], None]) -> Runs:
             shared = set.intersection(*(set(enumerate(other.parts)) for other in runs if names[other] == name))
             place = "/".join(part for depth, part in enumerate(run.parts) if (depth, part) not in shared)
             name = f"{name} ({place})" if place else name
-        named[name] = sorted(runs[run], key=lambda level: level.load)
+        named[name] = Run(run, sorted(runs[run], key=lambda level: level.load))
     return named
+
+
+def read_timeline(run: Run, level: Level, note: Callable[[str], None]) -> list[Moment]:
+    path = run.folder / level.label / TIMELINE
+    try:
+        return msgspec.json.Decoder(Moment).decode_lines(read_text(path, MAX_SUMMARY_BYTES))
+    except (InputError, ValueError, RecursionError) as error:
+        note(f"warning: {path} is left out of the plots: {error}")
+        return []
 
 
 def _naturally(path: Path) -> list[str]:

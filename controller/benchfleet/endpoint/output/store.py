@@ -11,14 +11,15 @@ from pathlib import Path
 
 import msgspec
 
-from benchfleet.endpoint.records import Level, Request
+from benchfleet.endpoint.records import Level, Moment, Request
 from benchfleet_proto.errors import BenchfleetError, InputError
 
 SUMMARY = "summary.json"
 REQUESTS = "requests.jsonl"
+TIMELINE = "timeline.jsonl"
 SEARCH = "search.json"
 EARLIER = "earlier.runs"  # no benchmark can have this name
-LEVEL_FOLDER = re.compile(r"c[0-9]+|r[0-9][0-9.]*")
+LEVEL_FOLDER = re.compile(r"c[0-9]+|[rx][0-9][0-9.]*")
 
 
 class Store:
@@ -52,7 +53,7 @@ class Store:
             self.folder.rmdir()  # only if nothing came of the run
         os.close(self._lock)
 
-    def save(self, level: Level, requests: Sequence[Request]) -> None:
+    def save(self, level: Level, requests: Sequence[Request], timeline: Sequence[Moment]) -> None:
         with writing(self.folder):
             if not self.saved:
                 self._set_earlier_run_aside()
@@ -60,6 +61,8 @@ class Store:
             folder.mkdir()
             with (folder / REQUESTS).open("wb") as file:
                 file.writelines(msgspec.json.encode(request) + b"\n" for request in requests)
+            if timeline:
+                (folder / TIMELINE).write_bytes(msgspec.json.Encoder().encode_lines(timeline))
             _write_json(folder / SUMMARY, level)
         self.saved += 1
 

@@ -58,15 +58,15 @@ class View:
                 say(text.UNITS)
                 print(text.header(level))
                 self._has_header = True
-            print(text.row(level), flush=True)
-        for warning in level.warnings:
-            say(f"warning: {level.label}: {warning}")
+            print(*text.rows(level), sep="\n", flush=True)
+        for remark in text.remarks(level):
+            say(remark)
         if level.complete and level.succeeded:
             for line in text.metric_lines(level):
                 self.metric(line)
 
     def metric(self, line: str) -> None:
-        """Print a `::metric` line if this runs as a job. It goes to stderr, so that stdout is the same either way."""
+        """In a job, print a line for its record. It goes to stderr, so that stdout is the same either way."""
         if self._in_job:
             say(line)
 

@@ -53,6 +53,11 @@ class Answer:
         self.usage_before_finish = Usage()
 
     @property
+    def content(self) -> str:
+        """The text without the reasoning before it, which a client does not send back."""
+        return self.text.decode().split(CHUNK_END, self.reasoning_chunks)[-1].replace(CHUNK_END, "")
+
+    @property
     def kept_bytes(self) -> int:
         chunks = len(self.text_times) + len(self.early_blank_times) + len(self.later_blank_times)
         return len(self.text) + chunks * BYTES_A_TIME

@@ -15,6 +15,7 @@ from typing import Protocol, cast
 import httptools
 
 from benchfleet.endpoint.address import Address
+from benchfleet.endpoint.plan import Headers
 from benchfleet_proto import __version__
 from benchfleet_proto.units import MIB, format_duration
 
@@ -22,6 +23,7 @@ CONNECT_SECONDS = 30.0
 LINGER_SECONDS = 1.0  # for the end of a response whose last event has come
 MAX_HEADER_BYTES = MIB
 MAX_BODY_BYTES = 16 * MIB  # of a response that is kept whole
+ACCEPTED = "application/json, text/event-stream"
 
 
 class RequestError(Exception):
@@ -146,24 +148,23 @@ class _Connection(asyncio.Protocol):
 class Pool:
     """Keeps connections for reuse, and opens another rather than make a request wait for one."""
 
-    def __init__(self, address: Address, api_key: str) -> None:
+    def __init__(self, address: Address, api_key: str, headers: Headers, accept: str = ACCEPTED) -> None:
         self._address = address
         self._idle: list[_Connection] = []
         self._tls = ssl.create_default_context() if address.tls else None
         self._peer = address.host
         self.opened = 0
         self.reuse_after_streams = True
-        self._headers = (
-            f"Host: {address.authority}\r\nUser-Agent: benchfleet/{__version__}\r\n"
-            "Accept: application/json, text/event-stream\r\nAccept-Encoding: identity\r\n"
-        ) + (f"Authorization: Bearer {api_key}\r\n" if api_key else "")
+        usual = {"Host": address.authority, "User-Agent": f"benchfleet/{__version__}", "Accept": accept}
+        usual |= {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        self._get_headers = _header_lines(usual, headers)
+        self._post_headers = _header_lines(usual | {"Content-Type": "application/json"}, headers)
 
     def request(self, path: str, body: bytes | None = None) -> bytes:
         target = f"{path}?{self._address.query}" if self._address.query else path
         if body is None:
-            return f"GET {target} HTTP/1.1\r\n{self._headers}\r\n".encode()
-        content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-        return f"POST {target} HTTP/1.1\r\n{self._headers}{content}\r\n".encode() + body
+            return f"GET {target} HTTP/1.1\r\n{self._get_headers}\r\n".encode()
+        return f"POST {target} HTTP/1.1\r\n{self._post_headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
     async def perform(self, exchange: Exchange, timeout: float) -> None:
         while self._idle and not self._idle[-1].reusable:
@@ -206,6 +207,13 @@ class Pool:
         if self._peer == "localhost" and (peer := connection.transport.get_extra_info("peername")):
             self._peer = peer[0]
         return connection
+
+
+def _header_lines(usual: dict[str, str], given: Headers) -> str:
+    """The user's headers, which replace the usual ones of the same names."""
+    replaced = {name.lower() for name, _ in given}
+    kept = [(name, value) for name, value in usual.items() if name.lower() not in replaced]
+    return "".join(f"{name}: {value}\r\n" for name, value in [*kept, *given])
 
 
 def _reason(error: OSError, timeout: float) -> str:

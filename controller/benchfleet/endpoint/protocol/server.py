@@ -1,21 +1,25 @@
 """Speaking the OpenAI API to one server."""
 
 import contextlib
+import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from benchfleet.endpoint.address import ROUTES
-from benchfleet.endpoint.plan import DEFAULT_MODEL, Plan
+from benchfleet.endpoint.datasets.rows import Message, text_of
+from benchfleet.endpoint.plan import ANSWER_LENGTH_FIELDS, DEFAULT_MODEL, Plan
 from benchfleet.endpoint.protocol.connection import Exchange, Pool, RequestError
 from benchfleet.endpoint.protocol.stream import Stream, error_text
 from benchfleet.endpoint.protocol.timing import Timing, milliseconds
 from benchfleet.endpoint.records import Request
+from benchfleet.endpoint.workload.scripts import Isolation
 from benchfleet.text.wording import first_few
 from benchfleet_proto.errors import BenchfleetError, InputError
 from benchfleet_proto.masking import masked
+from benchfleet_proto.secrecy import MASK, MIN_SECRET_CHARACTERS
 
 QUESTION_SECONDS = 15.0  # for anything but a completion
 MAX_DETAIL_CHARACTERS = 300
@@ -32,9 +36,11 @@ _OPTIONAL_FIELDS = ("min_tokens", "ignore_eos", "stream_options")
 class Server:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.pool = Pool(plan.address, plan.api_key)
+        self.pool = Pool(plan.address, plan.api_key, plan.headers)
         self.model = plan.model or DEFAULT_MODEL
         self.model_root: str | None = None  # what vLLM loaded, where it serves that under another name
+        self.context: int | None = None  # the most tokens that a request may have, where the server says
+        self._is_llama_server = False
         self.dropped_fields: list[str] = []
         self._stream_options = {"include_usage": True}
 
@@ -60,7 +66,9 @@ class Server:
                 names = first_few(list(offered), MAX_MODELS_LISTED)
                 raise InputError(f"the server has no model {self.model!r}; give --model one of: {names}")
             self.model = next(iter(offered))
-        self.model_root = offered.get(self.model)
+        if listed := offered.get(self.model):
+            self.model_root, self.context = listed.root, listed.context
+            self._is_llama_server = listed.owned_by == "llamacpp"
 
     async def is_alive(self) -> bool:
         try:
@@ -88,6 +96,18 @@ class Server:
         if result.error not in (None, "empty") or result.input_tokens is None:
             del self._stream_options["continuous_usage_stats"]
 
+    async def find_isolation(self, prompt: str) -> Isolation:
+        """How to keep a dataset's text, which is the same in every run, from being found in the server's cache.
+
+        vLLM and SGLang keep requests with different `cache_salt` apart. llama-server ignores that field.
+        """
+        if self._is_llama_server:
+            return "opening"
+        if "cache_salt" in self._plan.extra_body:
+            return None
+        result, _ = await self.complete(self.request(prompt, 1, {"cache_salt": "probe"}))
+        return "salt" if result.error in (None, "empty") else None
+
     async def probe(self, prompt: str) -> Request:
         """Ask for one token, and learn which fields the server refuses. Raises where no request could succeed."""
         failures = 0
@@ -105,24 +125,29 @@ class Server:
             if (failures := failures + 1) == PROBE_TRIES:
                 return result
 
-    def request(self, prompt: str, tokens: int) -> bytes:
+    def request(self, prompt: str | list[Message], tokens: int, fields: Mapping[str, Any] = {}) -> bytes:
         plan = self._plan
-        body: dict[str, Any] = {"model": self.model}
-        body |= {"messages": [{"role": "user", "content": prompt}]} if plan.api == "chat" else {"prompt": prompt}
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        body: dict[str, Any] = {"model": self.model, **fields}
+        body |= {"messages": messages} if plan.api == "chat" else {"prompt": _as_one_text(messages)}
         body |= {"stream": True, "stream_options": self._stream_options}
         body |= {"max_tokens": tokens, "min_tokens": tokens, "ignore_eos": True}
         for name in self.dropped_fields:
             del body[name]
         if "max_tokens" not in body:
             body["max_completion_tokens"] = tokens
+        if plan.extra_body:
+            body = _with_extras(body, plan.extra_body, tokens)
         return self.pool.request(plan.address.base + ROUTES[plan.api], msgspec.json.encode(body))
 
-    async def complete(self, request: bytes, due: float | None = None) -> tuple[Request, Timing | None]:
+    async def complete(
+        self, request: bytes, due: float | None = None, tokens: int = 1
+    ) -> tuple[Request, Timing | None]:
         """Time a request from `due`, or else from when it is written. Its start and end are on `perf_counter`."""
         stream = Stream()
         exchange = Exchange(request, stream)
         began = due or time.perf_counter()
-        result = Request()
+        result = Request(asked_output_tokens=tokens)
         try:
             await self.pool.perform(exchange, self._plan.timeout)
             if exchange.status != 200:
@@ -143,7 +168,7 @@ class Server:
         result.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
         if result.error:
             return result, None
-        timing = Timing(answer, result.start_s, self._plan.osl)
+        timing = Timing(answer, result.start_s, tokens)
         timing.set_times(result)
         timing.set_tokens(result)
         return result, timing
@@ -159,17 +184,44 @@ class Server:
 
     def _refusal(self, kind: str, detail: str) -> InputError:
         if kind in ("http_401", "http_403"):
-            fix = "check the API key" if self._plan.api_key else _NO_KEY_ADVICE
+            sent = ["the API key"] * bool(self._plan.api_key) + ["--header"] * bool(self._plan.headers)
+            fix = f"check {' and '.join(sent)}" if sent else _NO_KEY_ADVICE
         elif kind.startswith("http_3"):
             fix = "redirects are not followed, as they would be timed; give --endpoint-url the final address"
         else:
-            fix = "check --endpoint-url, --model and --endpoint-type"
+            fix = f"check {'--extra-body, ' * bool(self._plan.extra_body)}--endpoint-url, --model and --endpoint-type"
         return InputError(f"{self._plan.address} refused the request with HTTP {kind[5:]}: {detail}\n{fix}")
 
     def _detail(self, text: str) -> str:
-        """Some servers quote the key that they were given."""
-        text = masked(text, (self._plan.api_key, self._plan.address.query))
+        """Some servers quote the key or the headers that they were given, or a part of one."""
+        # Most servers read a header as Latin-1.
+        read = (value.encode().decode(codec) for _, value in self._plan.headers for codec in ("utf-8", "latin-1"))
+        values = [" ".join(value.split()) for value in read]
+        parts = [part for value in values for part in re.split(r"[\s;,=]+", value)]
+        long = [secret for secret in values + parts if len(secret) >= MIN_SECRET_CHARACTERS]
+        text = masked(text, (self._plan.api_key, self._plan.address.query, *long))
+        # A short value is masked only as a whole word, or `1` would spoil every number.
+        for value in {*values, *(value.split()[-1] for value in values)}.difference(long):
+            text = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", MASK, text)
         return text[:MAX_DETAIL_CHARACTERS].encode(errors="replace").decode()
+
+
+def _as_one_text(messages: list[Message]) -> str:
+    """A conversation for the completions API. An answer follows its prompt directly, as it did when it was made."""
+    parts = (("\n" if at and one["role"] != "assistant" else "") + text_of(one) for at, one in enumerate(messages))
+    return "".join(parts)
+
+
+def _with_extras(body: dict[str, Any], extras: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """Lay --extra-body over a request. A null takes a field out, and `stream_options` are added to."""
+    merged = body | dict(extras)
+    if isinstance(options := extras.get("stream_options"), dict):
+        merged["stream_options"] = body.get("stream_options", {}) | options
+    if not merged.get("ignore_eos", True) and "min_tokens" not in extras:
+        merged["min_tokens"] = None  # it would force the same length
+    if extras.keys() & ANSWER_LENGTH_FIELDS:  # `tokens` is that length, except in a probe
+        merged |= {name: tokens if name in extras else None for name in ANSWER_LENGTH_FIELDS}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def _as_listed(name: str, offered: Collection[str]) -> str:
@@ -183,15 +235,23 @@ def _as_listed(name: str, offered: Collection[str]) -> str:
 class _Model(msgspec.Struct):
     id: str
     root: str | None = None
+    owned_by: Any = None
+    max_model_len: Any = None  # from vLLM and SGLang
+    meta: Any = None  # from llama-server
+
+    @property
+    def context(self) -> int | None:
+        tokens = self.max_model_len or (self.meta.get("n_ctx") if isinstance(self.meta, dict) else None)
+        return tokens if isinstance(tokens, int) and tokens > 0 else None
 
 
 class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-def _models(answer: Exchange) -> dict[str, str | None]:
-    """The listed models, each with its root. It is empty if the server lists none, though it may still serve."""
+def _models(answer: Exchange) -> dict[str, _Model]:
+    """The listed models by name. It is empty if the server lists none, though it may still serve."""
     try:
-        return {model.id: model.root for model in msgspec.json.decode(answer.body, type=_Models).data}
+        return {model.id: model for model in msgspec.json.decode(answer.body, type=_Models).data}
     except (ValueError, RecursionError):
         return {}

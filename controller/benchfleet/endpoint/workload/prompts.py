@@ -1,9 +1,12 @@
 """Prompts of a known length in tokens, of which no two start alike."""
 
 import asyncio
+import hashlib
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy
 
 from benchfleet.endpoint.workload.words import WORDS
 
@@ -22,12 +25,24 @@ class Vocabulary:
     tokens_per_word: float = 1.0
 
 
+class _Speller:
+    """Turns every two random bytes into a space and a word, several times as fast as `random.choices` and `join`."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._padded = numpy.array([f" {word}".encode() for word in words], dtype="S8")
+
+    def spell(self, noise: bytes) -> str:
+        chosen = self._padded.take(numpy.frombuffer(noise, "<u2") % len(self._padded))
+        return str(chosen.tobytes().translate(None, b"\0"), "ascii")
+
+
 class Prompts:
     """Makes prompts. `seed` decides their lengths and words, and `opening_seed`, if given, their first words."""
 
     def __init__(self, vocabulary: Vocabulary, seed: int | str, opening_seed: int | None = None) -> None:
         self._random = random.Random(seed)
-        self._tokens_per_word, self._words = vocabulary.tokens_per_word, vocabulary.words
+        self._seeds, self._tokens_per_word = (seed, opening_seed), vocabulary.tokens_per_word
+        self._words, self._first_words = _Speller(vocabulary.words), _Speller(vocabulary.openers)
         opening = random.Random(f"opening {seed}" if opening_seed is None else opening_seed)
         self._openers = opening.sample(vocabulary.openers, len(vocabulary.openers))
         self._digits = opening.sample(vocabulary.words, len(vocabulary.words))
@@ -38,7 +53,7 @@ class Prompts:
 
     def make(self, tokens: int) -> str:
         """Make a prompt. It starts with a serial number spelled in words, so that no cache holds its prefix."""
-        length = max(1, round(tokens / self._tokens_per_word))
+        length = self._in_words(tokens)
         rest, digit = divmod(self._serial, len(self._openers))
         self._serial += 1
         words = [self._openers[digit]]
@@ -46,7 +61,21 @@ class Prompts:
             rest, higher = divmod(rest, len(self._digits))
             digit += higher + 1
             words.append(self._digits[digit % len(self._digits)])
-        return " ".join(words[:length] + self._random.choices(self._words, k=max(0, length - SERIAL_WORDS)))
+        return " ".join(words[:length]) + self._words.spell(self._random.randbytes(2 * max(0, length - SERIAL_WORDS)))
+
+    def go_on(self, tokens: int) -> str:
+        """Make more words for a prompt that has its start."""
+        return self._words.spell(self._random.randbytes(2 * self._in_words(tokens)))[1:]
+
+    def block(self, name: str, tokens: int) -> str:
+        """Make the words that a name stands for in this run. A shorter block is the start of a longer one."""
+        length = self._in_words(tokens)
+        rest, opening = (hashlib.shake_128(f"{seed} {name}".encode(errors="replace")) for seed in self._seeds)
+        first = self._first_words.spell(opening.digest(2 * min(length, SERIAL_WORDS)))
+        return first[1:] + self._words.spell(rest.digest(2 * max(0, length - SERIAL_WORDS)))
+
+    def _in_words(self, tokens: int) -> int:
+        return max(1, round(tokens / self._tokens_per_word))
 
 
 async def measure_vocabulary(count: Count) -> Vocabulary:

@@ -1,4 +1,4 @@
-"""Short, common words, which most tokenizers hold as one token each."""
+"""Short, common words, which most tokenizers hold as one token each. None has over seven letters."""
 
 _TEXT = """
 able act add age air all also and answer any area arm art ask back bad bag ball band bank bar base bed best big bit

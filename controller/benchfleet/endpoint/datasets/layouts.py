@@ -1,0 +1,114 @@
+"""Telling JSON, a table and plain text apart by their content, and reading each as records of named fields."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from benchfleet.endpoint.datasets.files import MAX_ROW_CHARACTERS, BadRow, JsonValues, lines_of, read_pieces
+
+HEAD_LINES = 20
+INPUT_FIELDS = ("inputlength", "requesttokens", "contexttokens")  # Mooncake's, BurstGPT's and Azure's
+OUTPUT_FIELDS = (
+    "outputlength",
+    "responsetokens",
+    "generatedtokens",
+    "outputtokens",
+    "maxtokens",
+    "maxcompletiontokens",
+)
+
+Record = dict[str, Any]
+"""A row's fields, by `field_name`."""
+
+_SEPARATORS = ",;\t|"
+_TRACE_COLUMNS = frozenset((*INPUT_FIELDS, *OUTPUT_FIELDS[:3]))
+_OBJECT = re.compile(r"""\{\s*["']""")
+_MESSAGE_LIST = re.compile(r'\[\s*\{\s*"(?:role|content|from)"')
+_ARRAY = re.compile(r'\[\s*(?:\{\s*"|\[\s*\{|"[^\n]*"\s*[,\]]|\]\s*$)')
+_NUMBER_CELL = re.compile(r'\s*"?\d[\d.:/ TZ+-]*"?\s*')
+
+
+@lru_cache(maxsize=1024)
+def field_name(written: str) -> str:
+    """The name in lower case, less its spaces and marks, so that `Request tokens` equals `request_tokens`."""
+    return re.sub(r"[\W_]", "", written.lower())
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Each row with its line. Empty rows are left out."""
+    pieces = read_pieces(path)
+    start = next(pieces)
+    pieces, head = itertools.chain([start], pieces), start.split("\n", HEAD_LINES * 10)[: HEAD_LINES * 10]
+    filled, start = [line.strip() for line in head if line.strip()][:HEAD_LINES], start.lstrip()
+    is_mostly_objects = sum(bool(_OBJECT.match(line)) for line in filled) * 2 >= max(len(filled), 1)
+    if _ARRAY.match(start) or _OBJECT.match(start) or is_mostly_objects or all(map(_is_json_string, filled)):
+        values = JsonValues(pieces, in_array=bool(_ARRAY.match(start)) and not _MESSAGE_LIST.match(start))
+        return ((line, _record_of(value, line)) for line, value in values)
+    if header := _find_header(head):
+        return _table(lines_of(pieces), *header)
+    if sum(map(_is_row_of_numbers, filled)) * 2 > len(filled):
+        raise BadRow(
+            "this looks like a table, but no header names its columns as BurstGPT does (Timestamp, Request tokens, "
+            "Response tokens) or as Azure does (TIMESTAMP, ContextTokens, GeneratedTokens)"
+        )
+    lines = enumerate((line.strip().lstrip("\ufeff") for line in lines_of(pieces)), start=1)
+    return ((number, {"prompt": line}) for number, line in lines if line)
+
+
+def _is_json_string(line: str) -> bool:
+    try:
+        return line.startswith('"') and isinstance(json.loads(line), str)
+    except ValueError:
+        return False
+
+
+def _is_row_of_numbers(line: str) -> bool:
+    cells = re.split(f"[{_SEPARATORS}]", line)
+    return sum(bool(_NUMBER_CELL.fullmatch(cell)) for cell in cells) >= max(2, len(cells) / 2)
+
+
+def _record_of(value: object, line: int) -> Record:
+    match value:
+        case {"body": dict(fields)} | dict(fields):  # the first is a line of OpenAI's batch files
+            return {field_name(name): field for name, field in fields.items() if field is not None}
+        case str():
+            return {"prompt": value}
+        case list():
+            return {"messages": value}
+    raise BadRow("it is not a JSON object", line)
+
+
+def _find_header(head: list[str]) -> tuple[int, str] | None:
+    """How many lines stand above a table's header, and the separator of its cells."""
+    for above, line in enumerate(head):
+        for separator in _SEPARATORS:
+            names = [field_name(cell) for cell in line.split(separator, 100)[:100] if len(cell) < 100]
+            if len(names) > 1 and (_TRACE_COLUMNS.intersection(names) or (not above and "prompt" in names)):
+                return above, separator
+    # A lone column of prompts has no separator, and its commas are text.
+    return (0, "\x1f") if head[0].strip(' "').lower() == "prompt" else None
+
+
+def _table(lines: Iterator[str], above: int, separator: str) -> Iterator[tuple[int, Record]]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    reader = csv.reader(itertools.islice(lines, above, None), delimiter=separator, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        header = next(reader)
+        names = list(map(field_name, header))
+        line = above + reader.line_num + 1
+        for cells in reader:
+            if any(map(str.strip, cells[len(names) :])):
+                raise BadRow(f"it has {len(cells)} cells, and the header has {len(names)}", line)
+            record = {name: text for name, cell in zip(names, cells, strict=False) if (text := cell.strip())}
+            # The header comes again where files were joined.
+            if record and cells[1:] != (header[1:] or None):
+                yield line, record
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise BadRow(f"its quotes do not pair up ({error})", line) from None
