@@ -53,7 +53,11 @@ class FairShare:
         """Offer reserved nodes again where an owner has come to hold fewer GPUs than the one that reserved them."""
         moved, everyone = self._holdings.moved, self._holdings.by_owner.values()
         for holder in [one for one in everyone if one.reserving]:
-            rivals = (one for one in (everyone if holder in moved else moved) if one.lines and one is not holder)
+            rivals = (
+                one
+                for one in (everyone if holder in moved else moved)
+                if one.lines and (one is not holder or one.senior)
+            )
             if any(self._has_gained_on(rival, holder) for rival in rivals):
                 self._reopen(holder.reserving)
 
