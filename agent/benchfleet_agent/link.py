@@ -17,6 +17,7 @@ FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 2.0
 ANSWER_SECONDS = 5.0
 LONGEST_ANSWER_SECONDS = 60.0
+MAX_COMPLAINTS = 100
 
 log = structlog.get_logger()
 
@@ -29,6 +30,7 @@ class Link:
         self._on_open = on_open
         self._on_reconnect = on_reconnect
         self._connection: Connection | None = None
+        self._complaints: set[str] = set()
         self.trouble = ""
         """What has last gone wrong with the broker, until it is connected again."""
 
@@ -84,6 +86,7 @@ class Link:
 
     def _note_reconnect(self) -> None:
         self.trouble = ""
+        self._complaints.clear()
         log.info("connected", server=self._connection and self._connection.address, node=self._config.node)
         self._on_reconnect()
 
@@ -94,8 +97,12 @@ class Link:
             self._connection.closed.set()
 
     def _complain(self, error: Exception) -> None:
-        if (complaint := str(error) or type(error).__name__) != self.trouble:
-            self.trouble = complaint
+        """Log each cause once in an outage. With several servers they would otherwise take turns, without end."""
+        self.trouble = complaint = str(error) or type(error).__name__
+        if complaint not in self._complaints:
+            if len(self._complaints) >= MAX_COMPLAINTS:
+                self._complaints.clear()
+            self._complaints.add(complaint)
             log.warning("broker_trouble", cause=complaint)
 
 

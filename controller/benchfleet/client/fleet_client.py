@@ -160,7 +160,7 @@ class FleetClient:
         """An admin's client of the cluster, and what keeps its logins. A fleet's folder outranks a named cluster."""
         from benchfleet.client.hosts.authority import find_authority
 
-        authority = find_authority(self._server, self._creds, fleet)
+        authority = find_authority(self._server, self._creds, fleet, self._notice)
         if fleet and authority:
             servers = ",".join(f"tls://{server}" for server in authority.servers)
             creds = self._creds or authority.creds

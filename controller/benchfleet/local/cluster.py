@@ -69,6 +69,8 @@ class LocalCluster:
                     )
                 self._stop_parts()
                 was_running = False
+            if plan.exposed and not (was_running or self.guests()):
+                plan = msgspec.structs.replace(plan, exposed=False)
             for part in self._parts():
                 part.trim_log()
             if all(part.pid() for part in (self._broker, self._controller, *map(self._agent, plan.hosts))):
@@ -98,10 +100,11 @@ class LocalCluster:
 
         return Guests(self.home).nodes()
 
-    def admit(self, nodes: Sequence[str], *, direct: bool) -> None:
+    def admit(self, nodes: Sequence[str], *, direct: bool) -> bool:
         """Start the cluster, and give nodes on other hosts a login. With `direct`, listen on every interface.
 
-        Turning on TLS, or listening more widely, restarts every part. Jobs go on, under their keepers.
+        Turning on TLS, or listening more widely, restarts every part. Jobs go on, under their keepers. Returns
+        True if that happened.
         """
         from benchfleet.local.broker import reload_broker
         from benchfleet.local.guests import Guests, own_names
@@ -113,12 +116,13 @@ class LocalCluster:
             guests, names = Guests(self.home), own_names()
             plan = msgspec.structs.replace(earlier, tls=True, exposed=earlier.exposed or direct)
             guests.certify(names)
-            if plan != earlier:
+            if is_changed := plan != earlier:
                 self._stop_parts()
             plan = self._start_broker(plan)
             guests.admit(nodes, ",".join(f"tls://{name}:{plan.port}" for name in names) or plan.url)
             reload_broker(self._broker, self.home, plan)
             self._start(plan)
+            return is_changed
 
     def dismiss(self, nodes: Sequence[str]) -> None:
         """Take away these nodes' logins. Those that are the cluster's own are stopped, and not started again."""
@@ -153,12 +157,10 @@ class LocalCluster:
                     self._stop_jobs(node)
             finally:
                 stopped += [self._controller.stop(), self._broker.stop(), self._close_tunnels()]
-            if (plan := self.plan()) and plan.exposed and not self.guests():
-                self._save(msgspec.structs.replace(plan, exposed=False))
             return any(stopped)
 
     def running_jobs(self) -> int | None:
-        """How many jobs are running. None if the controller cannot say."""
+        """How many jobs are running, on any host. None if the controller cannot say."""
         from benchfleet.local.waiting import count_running_jobs
 
         access = self.url_and_creds()

@@ -27,23 +27,19 @@ log = structlog.get_logger()
 
 async def _keep_open(folder: Path, node: str, member: Member, servers: Sequence[str], prompts: Prompts) -> None:
     tunnel, pause, last_complaint = Tunnel(folder, node), FIRST_RETRY_SECONDS, ""
-    while True:
-        if await tunnel.is_open():
+    while read_members(folder).nodes.get(node) == member:
+        try:
+            await tunnel.open(member, servers, prompts)
+            log.info("tunnel_open", node=node)
             await tunnel.wait_until_closed()
             log.warning("tunnel_closed", node=node)
             pause, last_complaint = FIRST_RETRY_SECONDS, ""
-        # This also lets a `remove` or an `add` that closed the tunnel be noticed first.
-        await asyncio.sleep(pause)
-        if read_members(folder).nodes.get(node) != member:
-            continue
-        try:
-            await tunnel.open(member, servers, prompts)
-            log.info("tunnel_opened", node=node)
         except (BenchfleetError, OSError) as error:
             if str(error) != last_complaint:
                 log.warning("tunnel_trouble", node=node, cause=(last_complaint := str(error)))
             is_refused = isinstance(error, SshError) and error.needs_a_person
             pause = min(pause * 2, REFUSED_RETRY_SECONDS if is_refused else LONGEST_RETRY_SECONDS)
+        await asyncio.sleep(pause)
 
 
 async def _keep_all_open(folder: Path) -> None:
@@ -52,7 +48,12 @@ async def _keep_all_open(folder: Path) -> None:
     prompts, seen = Prompts(allowed=False), None
     with contextlib.suppress(FileNotFoundError):
         while True:
-            if seen != (seen := members_file(folder).stat().st_mtime_ns):
+            for _, task in tasks.values():
+                if task.done():
+                    task.result()
+            # Each change makes a new file, and two may fall within one tick of the clock.
+            file = members_file(folder).stat()
+            if seen != (seen := (file.st_ino, file.st_mtime_ns)):
                 members = read_members(folder)
                 os.environ.update(members.ssh_environment)
                 wanted = {
@@ -60,14 +61,11 @@ async def _keep_all_open(folder: Path) -> None:
                     for node, member in members.nodes.items()
                     if member.tunnel_ports
                 }
-                outdated = [node for node, (settings, _) in tasks.items() if wanted.get(node) != settings]
+                outdated = [node for node, (its, task) in tasks.items() if wanted.get(node) != its or task.done()]
                 await stop_tasks(*(tasks.pop(node)[1] for node in outdated))
                 for node in wanted.keys() - tasks.keys():
                     work = _keep_open(folder, node, members.nodes[node], members.servers, prompts)
                     tasks[node] = wanted[node], asyncio.create_task(work)
-            for _, task in tasks.values():
-                if task.done():
-                    task.result()
             await asyncio.sleep(LOOK_SECONDS)
 
 

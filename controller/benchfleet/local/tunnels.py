@@ -10,7 +10,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from benchfleet.local.daemon import Daemon
@@ -22,6 +22,7 @@ from benchfleet_proto.errors import BenchfleetError
 PORTS_FOR_A_SERVER = 3
 """After a drop, the host's sshd may hold the old port for minutes, so the agent knows of spare ones."""
 COMMAND_SECONDS = 120
+POLL_SECONDS = 0.1
 SSH_VARIABLES = ("PATH", "SSH_AUTH_SOCK", "KRB5CCNAME")
 
 
@@ -31,26 +32,28 @@ class Tunnel:
         # A socket's path holds 108 bytes, so ssh runs in the folder and is given only this short name.
         self._name = f"tunnel-{hashlib.blake2b(node.encode(), digest_size=8).hexdigest()}"
 
-    async def open(self, member: Member, servers: Sequence[str], prompts: Prompts) -> None:
-        """Log in, unless the tunnel's ssh still runs, and have the host listen for each server."""
-        if not await self.is_open():
-            private_folder(self._folder)
-            (self._folder / self._name).unlink(missing_ok=True)
-            await prompts.log_in(lambda may_prompt: self._log_in(member.destination, may_prompt))
-        for number, server in enumerate(servers):
-            for port in member.tunnel_ports[number :: len(servers)]:
-                if await asyncio.to_thread(self._control, "forward", f"-R127.0.0.1:{port}:{server}"):
-                    break
-            else:
-                await asyncio.to_thread(self.close)
-                raise BenchfleetError("its sshd refuses to forward a port")
+    async def open(self, member: Member, servers: Sequence[str], prompts: Prompts) -> bool:
+        """Log in, unless its ssh still runs, and have the host listen for each server. True if ssh prompted."""
+        was_prompted = False
+        async with self._turn():
+            if not await self._is_open():
+                (self._folder / self._name).unlink(missing_ok=True)
+                was_prompted = await prompts.log_in(lambda may_prompt: self._log_in(member.destination, may_prompt))
+            for number, server in enumerate(servers):
+                for port in member.tunnel_ports[number :: len(servers)]:
+                    if await asyncio.to_thread(self._control, "forward", f"-R127.0.0.1:{port}:{server}"):
+                        break
+                else:
+                    await asyncio.to_thread(self.close)
+                    raise BenchfleetError("its sshd refuses to forward a port")
+        return was_prompted
 
     def close(self) -> None:
         if (self._folder / self._name).exists():
             self._control("exit")
             (self._folder / self._name).unlink(missing_ok=True)
 
-    async def is_open(self) -> bool:
+    async def _is_open(self) -> bool:
         try:
             _, writer = await self._connect()
         except OSError:
@@ -64,6 +67,17 @@ class Tunnel:
             with contextlib.closing(writer):
                 await reader.read()
 
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Keep `add` and the supervisor from opening it at once: the second ssh would run on with no socket."""
+        with contextlib.ExitStack() as held:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    held.enter_context(locked(private_folder(self._folder) / f"{self._name}.lock", wait=False))
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+            yield
+
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         folder = os.open(self._folder, os.O_PATH)
         try:
@@ -71,7 +85,7 @@ class Tunnel:
         finally:
             os.close(folder)
 
-    async def _log_in(self, destination: str, may_prompt: bool) -> None:
+    async def _log_in(self, destination: str, may_prompt: bool) -> bool:
         flags = ["-f", "-N", "-oControlMaster=yes", "-oControlPersist=no", f"-S{self._name}"]
         path = self._folder / f"{self._name}.log"
         # A file, as the ssh that goes into the background would keep a pipe open.
@@ -89,6 +103,7 @@ class Tunnel:
                 await process.wait()
         if process.returncode:
             raise SshError(destination, path.read_text(errors="replace"))
+        return may_prompt
 
     def _control(self, order: str, *flags: str) -> bool:
         # With no configuration, or the forwards in the user's own would be asked for too.

@@ -25,8 +25,10 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
-    await client.remove(*args.nodes, now=args.now, fleet=args.fleet, on_node=print_json if args.json else _print)
-    return 0
+    reports = await client.remove(
+        *args.nodes, now=args.now, fleet=args.fleet, on_node=print_json if args.json else _print
+    )
+    return 0 if all(report.ok for report in reports) else 1
 
 
 def _print(report: "Removed") -> None:

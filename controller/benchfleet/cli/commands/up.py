@@ -6,6 +6,7 @@ import contextlib
 from benchfleet.client.cluster_address import named_cluster
 from benchfleet.local.cluster import LocalCluster
 from benchfleet.text.terminal import print_json, printable, say
+from benchfleet.text.wording import counted
 from benchfleet_proto.errors import InputError
 
 EXAMPLES = [
@@ -41,6 +42,8 @@ def main(args: argparse.Namespace) -> int:
         print_json({"server": plan.url, **paths, "nodes": list(plan.hosts), "started": started})
     else:
         nodes = ", ".join(f"{node} (simulating {shape})" if shape else node for node, shape in plan.hosts.items())
+        nodes = nodes or "no node on this host"
+        nodes += f", and {counted(len(guests), 'added node')}" if (guests := cluster.guests()) else ""
         print(printable(f"the local cluster {'is up' if started else 'was already up'} at {plan.url}, with {nodes}"))
         print(printable(f"its logs and credentials are in {cluster.home}; `benchfleet down` stops it"))
     if plan.simulate and not args.simulate:

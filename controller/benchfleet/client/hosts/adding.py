@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypedDict
 from urllib.parse import urlsplit
 
@@ -30,6 +30,7 @@ from benchfleet_proto.protocol import PROTOCOL
 
 HOSTS_AT_ONCE = 32
 HEARD_SECONDS = 60
+_PROMPTED = "its tunnel needed a password, so after a drop only `add` can open it again; a key in ssh-agent avoids that"
 _OURS = ("--creds", "--state-dir", "--server", "--node", "--stop-jobs", "--help", "-h", "--version")
 
 
@@ -143,7 +144,8 @@ class _Adder:
             if urls:
                 member = replace(member, tunnel_ports=())
             else:
-                member = await self._open_tunnel(session, node, member, login)
+                member, was_prompted = await self._open_tunnel(session, node, member, login)
+                report = replace(report, notes=[_PROMPTED] * was_prompted)
                 urls = [f"tls://127.0.0.1:{port}" for port in member.tunnel_ports]
                 # For a gang's other hosts. The agent would find only its end of the tunnel.
                 own = session.survey.own_address
@@ -156,7 +158,8 @@ class _Adder:
                 holder=holder,
                 name=install.name,
                 credentials=credentials_text(replace(login, server=",".join(urls))),
-                flags=member.agent_flags,
+                # As a flag too, since a BENCHFLEET_SERVER of the user's would outrank the credentials.
+                flags=[f"--server={','.join(urls)}", *member.agent_flags],
                 address=address,
             )
         except BenchfleetError:
@@ -180,7 +183,10 @@ class _Adder:
             urls = [f"tls://{server}" for server in self._authority.servers]
         return (await session.call("reachable", list[str], urls=urls, ca=login.ca))[:1]
 
-    async def _open_tunnel(self, session: Session, node: str, member: Member, login: Credentials) -> Member:
+    async def _open_tunnel(
+        self, session: Session, node: str, member: Member, login: Credentials
+    ) -> tuple[Member, bool]:
+        """Returns the member with its ports, and whether a person had to answer ssh."""
         servers, tunnel = self._authority.servers, Tunnel(self._authority.folder, node)
         earlier = self._earlier.get(node)
         if earlier and earlier.destination != member.destination:
@@ -189,7 +195,7 @@ class _Adder:
             ports = await session.call("free_ports", list[int], count=PORTS_FOR_A_SERVER * len(servers))
             member = replace(member, tunnel_ports=tuple(ports))
         try:
-            await tunnel.open(member, servers, self._prompts)
+            was_prompted = await tunnel.open(member, servers, self._prompts)
             urls = [f"tls://127.0.0.1:{port}" for port in member.tunnel_ports]
             if not await session.call("reachable", list[str], urls=urls, ca=login.ca):
                 raise BenchfleetError("nothing answers through it")
@@ -199,7 +205,7 @@ class _Adder:
                 f"no route back: {direct}a tunnel failed ({error}); "
                 "open that port in the firewall, or have its sshd set AllowTcpForwarding yes"
             ) from error
-        return member
+        return member, was_prompted
 
     async def _undo(self, session: Session, node: str, holder: str, *, is_new: bool) -> None:
         """Leave nothing of a new host that failed. One that was there keeps its settings, and any agent that runs."""
@@ -233,21 +239,23 @@ class _Adder:
                     f"its agent started, but the controller does not hear it; see {report.folder}/agent.log there. "
                     "If a logout ends your processes on that host, have its admin run `loginctl enable-linger` for you"
                 )
-        twins = [] if report.upgraded else [one for one in _sharing_gpus(view, nodes) if one not in self._drained]
+        twins = (
+            [] if report.upgraded else [one for one in sharing_gpus(view, nodes.values()) if one not in self._drained]
+        )
         if twins:
             self._drained.add(view.name)
             view = await self._client.drain(view.name, reason=f"it has the same GPUs as {twins[0]}")
             fix = "give each its own with --agent-flags '--gpus LIST' and `benchfleet resume` it, or remove one"
-            report = replace(report, notes=[f"it is drained, as {twins[0]} has the same GPUs; {fix}"])
+            report = replace(report, notes=[*report.notes, f"it is drained, as {twins[0]} has the same GPUs; {fix}"])
         report = replace(report, state=view.state, gpus=len(view.gpus))
         if view.state == "unhealthy":
             return replace(report, ok=False, error=f"it has joined, but takes no jobs: {view.reason}")
         return report
 
 
-def _sharing_gpus(view: NodeView, nodes: dict[str, NodeView]) -> Iterator[str]:
+def sharing_gpus(view: NodeView, nodes: Iterable[NodeView]) -> Iterator[str]:
     """Nodes in service that have one of this node's cards, as two names of one machine do."""
     cards = {gpu.uuid for gpu in view.gpus if gpu.uuid and not gpu.simulated}
-    for other in nodes.values() if cards else ():
+    for other in nodes if cards else ():
         if other.name != view.name and other.state == "ready" and any(gpu.uuid in cards for gpu in other.gpus):
             yield other.name

@@ -7,7 +7,7 @@ import hashlib
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from benchfleet.broker.fleet_folder import FleetFolder
@@ -63,7 +63,8 @@ class Authority(abc.ABC):
 
 
 class LocalAuthority(Authority):
-    def __init__(self) -> None:
+    def __init__(self, notice: Callable[[str], None] = lambda text: None) -> None:
+        self._notice = notice
         self.local = LocalCluster()
         self.folder = self.local.home
 
@@ -71,7 +72,9 @@ class LocalAuthority(Authority):
         return Guests(self.folder).nodes()
 
     async def grant(self, nodes: Sequence[str], *, direct: bool = True) -> dict[str, Credentials]:
-        await asyncio.to_thread(self.local.admit, nodes, direct=direct)
+        if await asyncio.to_thread(self.local.admit, nodes, direct=direct) and (plan := self.local.plan()):
+            port = f", and listens for other hosts on port {plan.port}" * plan.exposed
+            self._notice(f"the local cluster in {self.folder} now requires TLS{port}")
         return {node: Guests(self.folder).credentials(node) for node in nodes}
 
     async def revoke(self, nodes: Sequence[str]) -> None:
@@ -80,6 +83,9 @@ class LocalAuthority(Authority):
 
 class FleetAuthority(Authority):
     def __init__(self, folder: FleetFolder) -> None:
+        # Writing its files again would hide the move from `init`, which has the store to find.
+        if folder.has_moved(folder.read()):
+            raise InputError(f"{folder.path} has moved; run `benchfleet init {folder.path}` first")
         self._files = folder
         self.folder = folder.path
 
@@ -121,7 +127,12 @@ class FleetAuthority(Authority):
                     await asyncio.sleep(POLL_SECONDS)
 
 
-def find_authority(server: str | None, creds: str | Path | None, fleet: str | Path | None) -> Authority | None:
+def find_authority(
+    server: str | None,
+    creds: str | Path | None,
+    fleet: str | Path | None,
+    notice: Callable[[str], None] = lambda text: None,
+) -> Authority | None:
     """The fleet in this folder, else the one whose folder holds the credentials, else the local cluster.
 
     None if another cluster is named, whose logins are kept elsewhere.
@@ -130,7 +141,7 @@ def find_authority(server: str | None, creds: str | Path | None, fleet: str | Pa
         if not (folder := FleetFolder(Path(fleet))).exists():
             raise InputError(f"{folder.path} holds no fleet that you can read; name the folder that `init` made")
         return FleetAuthority(folder)
-    named, local = named_cluster(server, creds), LocalAuthority()
+    named, local = named_cluster(server, creds), LocalAuthority(notice)
     if named is None:
         return local
     if named.creds_file:

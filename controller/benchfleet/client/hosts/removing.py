@@ -97,7 +97,12 @@ class Remover:
             await self._client.forget(node)
         notes += [problem] if problem else []
         return Removed(
-            node=node, moved=forgotten.moved, cancelled=forgotten.cancelled, revoked=not problem, notes=notes
+            node=node,
+            ok=node not in self._not_revoked,
+            moved=forgotten.moved,
+            cancelled=forgotten.cancelled,
+            revoked=not problem,
+            notes=notes,
         )
 
     async def _uninstall(self, node: str, member: Member) -> list[str]:
@@ -111,7 +116,7 @@ class Remover:
             notes = [f"its kept output, secrets or settings stay in {kept}"] if kept else []
         except BenchfleetError as error:
             folder = f"{member.folder or '~/.local/state/benchfleet-agents'}/{self._authority.cluster}/{node}"
-            notes = [f"its files stay in {folder}, as {str(error).partition('; ')[0]}"]
+            notes = [f"its files stay in {folder}, and its agent may still run, as {str(error).partition('; ')[0]}"]
         with editing_members(self._authority.folder) as members:
             members.nodes.pop(node, None)
         await asyncio.to_thread(Tunnel(self._authority.folder, node).close)

@@ -26,6 +26,8 @@ class Added(Struct, frozen=True, kw_only=True):
 
 class Removed(Struct, frozen=True, kw_only=True):
     node: str
+    ok: bool = True
+    """False if its login is revoked in the fleet's folder, but a server has still to read that."""
     moved: list[int] = []
     """Jobs that still ran there, and will run elsewhere."""
     cancelled: list[IdRange] = []

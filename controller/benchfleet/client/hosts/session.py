@@ -22,6 +22,7 @@ LOGIN_SECONDS = 120
 CALL_SECONDS = 600
 """How long a host may take over one call, or over one piece of an install. A hung home folder would take for ever."""
 CLOSE_SECONDS = 5
+SSH_FAILED = 255
 CHUNK_BYTES = 2**20
 NEWEST_MINOR_VERSION = 20
 
@@ -151,7 +152,10 @@ class Session:
         self._errors.seek(0)
         errors = self._errors.read().decode(errors="replace")
         if self._destination:
-            raise SshError(self._destination, errors)
+            if self._process.returncode == SSH_FAILED:
+                raise SshError(self._destination, errors)
+            cause = errors.strip().rpartition("\n")[2][:300] or f"exit status {self._process.returncode}"
+            raise BenchfleetError(f"its shell ended ({cause}); check that `ssh {self._destination} sh` gives one")
         raise BenchfleetError(f"the installer failed: {errors.strip()[-300:]}")
 
 

@@ -13,6 +13,7 @@ from benchfleet.deploy.doctor.broker import check_credentials_file, check_sync, 
 from benchfleet.deploy.doctor.finding import Finding, error_finding
 from benchfleet.deploy.doctor.folder import check_folder
 from benchfleet.deploy.doctor.nodes import check_fleet
+from benchfleet.local.members import read_members
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS, Connection, server_urls
 from benchfleet_proto.credentials import Credentials
@@ -83,7 +84,9 @@ class ClusterCheck:
             problem = str(error).partition("; ")[0] or f"no answer within {ANSWER_SECONDS} s"
             return [Finding("controller", "fail", problem, start)]
         self.reached = True
-        return list(check_fleet(status, nodes, local=self._local))
+        folder = self._creds.parent.parent if self._creds and (self._local or self._folder) else None
+        added = read_members(folder).nodes if folder else {}
+        return list(check_fleet(status, nodes, local=self._local, added=added))
 
 
 def _config_beside_credentials(cluster: ClusterAddress) -> Path | None:

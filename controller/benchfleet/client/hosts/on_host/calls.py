@@ -93,7 +93,7 @@ class Host:
         creds, settings = folder / "creds.toml", folder / "agent.toml"
         with locked(folder / "lock"):
             write_private(creds, credentials)
-            flags = [f"--creds={creds}", f"--state-dir={folder / 'state'}", "--remote", *flags]
+            flags = [f"--node={folder.name}", f"--creds={creds}", f"--state-dir={folder / 'state'}", "--remote", *flags]
             if settings.exists():
                 flags.insert(0, f"--config={settings}")
             # Before the agent that runs is stopped, so that a bad setting costs nothing.
