@@ -4,10 +4,10 @@ set -eu
 tools=$PWD/.tools
 mkdir -p "$tools"
 
-# Without these, the tests of NVML, the systemd units and shell completion are skipped. Each is PROGRAM:PACKAGE.
+# Without these, the tests of NVML, the systemd units, completion and `add` are skipped. Each is PROGRAM:PACKAGE.
 missing=
-for pair in ${TEST_PROGRAMS:-cc:gcc systemd-analyze:systemd zsh:zsh fish:fish}; do
-    command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
+for pair in ${TEST_PROGRAMS:-cc:gcc systemd-analyze:systemd zsh:zsh fish:fish sshd:openssh-server}; do
+    PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
 done
 if [ -n "$missing" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     # shellcheck disable=SC2086
