@@ -94,7 +94,7 @@ class Attempts:
         self.kept = KeptFolders(state, config.node, config.max_kept_bytes)
         self._stop_marks = StopMarks(self.surveyor.looker, self.planner.home)
         self.observer = Observer(state, monitor, self.surveyor, config.slots)
-        self._files = FileCache(state.root, config.node, link)
+        self.files = FileCache(state.root, config.node, link)
         self._artifacts = Artifacts(state, config.node, self.planner, link)
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._ports: set[int] = set()
@@ -102,8 +102,8 @@ class Attempts:
         self._keepers = Keepers(self._hear, self._recover, in_allocation=config.allocation is not None)
         self.engines = EngineFinder(config.engine, self.planner.user, self.planner.environment, self.planner.path)
         self._images = Images(self.engines, monitor, state)
-        self.setups = Setups(config, state, monitor, self.planner, self._files, self._images, self.held, outbox.beat)
-        self.scripts = ScriptWriter(state, monitor, self.planner, self._files, self._images, self.setups)
+        self.setups = Setups(config, state, monitor, self.planner, self.files, self._images, self.held, outbox.beat)
+        self.scripts = ScriptWriter(state, monitor, self.planner, self.files, self._images, self.setups)
         self._giving_way = GivingWay(self.observer.cores, self._keepers)
 
     async def adopt(self) -> None:
@@ -209,7 +209,7 @@ class Attempts:
             if workspace := attempt.record.makes:
                 await self.setups.prepare(attempt, workspace, draft)
             else:
-                await self._files.place(attempt.record.assignment.spec.shipped, attempt, draft, self.planner.user)
+                await self.files.place(attempt.record.assignment.spec.shipped, attempt, draft, self.planner.user)
             await asyncio.to_thread(stored.remove_tree, scratch)
             keeper = await self._ready_keeper(attempt)
             if not attempt.ended:

@@ -14,6 +14,7 @@ from nats.aio.msg import Msg
 from benchfleet_agent import stored
 from benchfleet_agent.attempts import Attempts
 from benchfleet_agent.config import Config
+from benchfleet_agent.erasing import erase
 from benchfleet_agent.errand_runner import expand_glob
 from benchfleet_agent.gpus import Monitor
 from benchfleet_agent.health import Health
@@ -32,6 +33,7 @@ from benchfleet_proto.messages import (
     Assign,
     Condition,
     Count,
+    Erase,
     ExpandGlob,
     Heartbeat,
     Inventory,
@@ -257,6 +259,8 @@ class Daemon:
     async def _answer(self, order: Question) -> None:
         if isinstance(order, ExpandGlob):
             self._outbox.report(await expand_glob(self._attempts.planner, order))
+        elif isinstance(order, Erase):
+            self._outbox.report(await erase(self._attempts, self._state, order))
         elif isinstance(order, WriteScript):
             self._outbox.report(await self._attempts.scripts.answer(order))
         else:

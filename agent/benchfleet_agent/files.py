@@ -1,6 +1,7 @@
 """Shipped files: fetched once into a cache by their content, and copied from there for each attempt."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 import shutil
@@ -47,6 +48,12 @@ class FileCache:
         async with self._turn:
             await self._gather([file], attempt)
             return await asyncio.to_thread((self._folder / file.sha256).read_bytes)
+
+    async def erase(self, digests: list[str]) -> None:
+        async with self._turn:
+            for name in [*digests, "draft"]:
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread((self._folder / name).unlink)
 
     async def _gather(self, files: list[ShippedFile], attempt: Attempt) -> None:
         if odd := [file for file in files if not (is_plain_path(file.path) and is_digest(file.sha256))]:

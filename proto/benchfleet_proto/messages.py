@@ -167,7 +167,21 @@ class WriteScript(Struct, frozen=True, tag=True):
     """The folder and the CPUs that the attempt had, where its record says."""
 
 
-Question = ExpandGlob | Identify | WriteScript
+class Erase(Struct, frozen=True, tag=True):
+    """Delete the node's copies of deleted jobs' output and files. It is stored until it has been answered."""
+
+    token: Token
+    kept: list[Token] = []
+    """Attempts whose folders were kept."""
+    lost: list[Token] = []
+    """Attempts that ran there when the node was declared lost."""
+    setups: list[Token] = []
+    """Set-ups whose workspaces are to go."""
+    files: list[Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]] = []
+    """The digests of shipped files."""
+
+
+Question = Erase | ExpandGlob | Identify | WriteScript
 Order = Assign | Kill | Forget | Resend | CheckHealth | Describe | Question | Welcome | Probe | Refuse
 
 
@@ -354,7 +368,15 @@ class WrittenScript(Struct, frozen=True, tag=True):
     error: str | None = None
 
 
-Answer = GlobResult | Identities | WrittenScript
+class Erased(Struct, frozen=True, tag=True):
+    """The answer to `Erase`."""
+
+    token: Token
+    in_use: list[Token] = []
+    """The set-ups whose workspaces stay, since other jobs run in them."""
+
+
+Answer = Erased | GlobResult | Identities | WrittenScript
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ RESULTS_STREAM = "BENCHFLEET_RESULTS"
 SPECS_STREAM = "BENCHFLEET_SPECS"
 REVISIONS_STREAM = "BENCHFLEET_REVISIONS"
 ACCEPTED_STREAM = "BENCHFLEET_ACCEPTED"
+DELETIONS_STREAM = "BENCHFLEET_DELETIONS"
 FILES_STREAM = "BENCHFLEET_FILES"
 ARTIFACTS_STREAM = "BENCHFLEET_ARTIFACTS"
 RESTORE_STREAM = "BENCHFLEET_RESTORE"
@@ -28,6 +29,9 @@ SPECS = "benchfleet.specs"
 RESULTS = "benchfleet.results"
 REVISIONS = "benchfleet.revisions"
 ACCEPTED = "benchfleet.accepted"
+DELETIONS = "benchfleet.deletions"
+DELETION_BEGUN = f"{DELETIONS}.begun"
+DELETION_DONE = f"{DELETIONS}.done"
 EVENTS = "benchfleet.events"
 API = "benchfleet.api"
 REQUESTS = f"{API}.requests"
@@ -98,6 +102,15 @@ def fetches(node: str) -> str:
 
 def artifact(node: str, attempt_token: str, sha256: str, chunk: int) -> str:
     return f"{ARTIFACTS}.{node_token(node)}.{attempt_token}.{sha256}.{chunk}"
+
+
+def artifacts(node: str, attempt_token: str) -> str:
+    """Matches every chunk that one rank has brought back."""
+    return f"{ARTIFACTS}.{node_token(node)}.{attempt_token}.>"
+
+
+def node_erasures(node: str) -> str:
+    return f"{DELETIONS}.nodes.{node_token(node)}"
 
 
 def result(name: str, state: str) -> str:

@@ -10,6 +10,7 @@ import sys
 import nats
 
 from benchfleet import Client, UnreachableError
+from benchfleet.server.store.index import unpack_submission
 from tests.support.broker import Broker
 from tests.support.waiting import DEADLINE_SECONDS, until
 
@@ -78,20 +79,39 @@ class Cluster:
     def node(self, name):
         return next(node for node in self.client.nodes() if node.name == name)
 
+    def command(self, *arguments):
+        return [*BENCHFLEET, f"--server={self.url}", *map(str, arguments)]
+
     def cli(self, *arguments, **options):
         """Run `benchfleet` to its end. Its output is bytes."""
-        command = [*BENCHFLEET, f"--server={self.url}", *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=90, **options)
+        return subprocess.run(
+            self.command(*arguments), capture_output=True, stdin=subprocess.DEVNULL, timeout=90, **options
+        )
 
     def stored_results(self):
-        """Every message in the results stream, read with plain nats-py."""
+        return [json.loads(data) for data in self.stored("BENCHFLEET_RESULTS")]
+
+    def stored_specs(self):
+        return [unpack_submission(data) for data in self.stored("BENCHFLEET_SPECS")]
+
+    def stored(self, name):
+        """Every message in a stream, read with plain nats-py."""
 
         async def read():
             async with await nats.connect(self.url.split(",")) as connection:
-                stream = connection.jetstream()
-                state = (await stream.stream_info("BENCHFLEET_RESULTS")).state
-                sequences = range(state.first_seq, state.last_seq + 1) if state.messages else []
-                return [json.loads((await stream.get_msg("BENCHFLEET_RESULTS", seq)).data) for seq in sequences]
+                stream, found = connection.jetstream(), []
+                state = (await stream.stream_info(name)).state
+                for seq in range(state.first_seq, state.last_seq + 1) if state.messages else []:
+                    with contextlib.suppress(nats.js.errors.NotFoundError):
+                        found.append((await stream.get_msg(name, seq)).data)
+                return found
+
+        return asyncio.run(read())
+
+    def count_of(self, name):
+        async def read():
+            async with await nats.connect(self.url.split(",")) as connection:
+                return (await connection.jetstream().stream_info(name)).state.messages
 
         return asyncio.run(read())
 

@@ -86,6 +86,15 @@ class KeptFolders:
                     break
                 await self._evict(path)
 
+    async def erase(self, tokens: Iterable[str]) -> None:
+        """Delete these attempts' folders. A folder is named by the start of its attempt's token."""
+        endings = {token[:8] for token in tokens}
+        async with self._evicting:
+            for path in await asyncio.to_thread(self._list):
+                if path.rpartition("-")[2] in endings:
+                    await asyncio.to_thread(remove_tree, path)
+                    self._forget([path])
+
     async def _trim(self, spared: str | None = None) -> None:
         if self._used > self._room() or len(self._charges) > room.MAX_FOLDERS:
             async with self._evicting:

@@ -71,6 +71,10 @@ class WorkspaceCache:
         note = self._notes.get(key)
         return note if note and note.gpu_models == gpu_models and os.path.isdir(self._layout.workspace(key)) else None
 
+    def made_by(self, setups: Collection[str]) -> dict[str, str]:
+        """The key of the workspace that each of these set-ups made, by its token."""
+        return {note.setup.token: key for key, note in self._notes.items() if note.setup.token in setups}
+
     def has_image(self, name: str) -> bool:
         return any(note.image == name for note in self._notes.values())
 

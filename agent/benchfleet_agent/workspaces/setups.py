@@ -70,6 +70,18 @@ class Setups:
             self.cache.disown(key)
         self._on_change()
 
+    async def erase(self, setups: list[str]) -> list[str]:
+        """Delete the workspaces that these set-ups made. Returns the set-ups of those that jobs still use."""
+        in_use = []
+        for token, key in self.cache.made_by(set(setups)).items():
+            if any(one.record.workspace_key == key for one in self._held.values()):
+                in_use.append(token)
+            else:
+                with contextlib.suppress(OSError):
+                    await self.cache.drop(key)
+                self._on_change()
+        return in_use
+
     def only_checks(self, record: Record) -> bool:
         """Whether the set-up only asks what a tag stands for, which the node has pulled before."""
         workspace = record.makes

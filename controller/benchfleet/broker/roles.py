@@ -20,7 +20,7 @@ MAX_NAME_BYTES = 128
 
 _DEFAULT_INBOX = "_INBOX.>"
 """Where NATS's own clients expect answers. It cannot be private, so benchfleet itself never uses it."""
-_PUBLIC = [f"{subjects.RESULTS}.>", f"{subjects.EVENTS}.>"]
+_PUBLIC = [f"{subjects.RESULTS}.>", f"{subjects.EVENTS}.>", subjects.DELETION_BEGUN, subjects.DELETION_DONE]
 
 
 class User(Struct, frozen=True, omit_defaults=True):

@@ -26,6 +26,7 @@ COMMANDS = {
         "change": "give submitted jobs another priority or max_parallel",
         "retry": "submit finished jobs again",
         "reparse": "read finished jobs' logs again, with today's parsers or new patterns",
+        "delete": "remove finished jobs, or only their logs and artifacts, for good",
         "import": "make finished jobs from a folder of old logs",
     },
     "Answer a question": {

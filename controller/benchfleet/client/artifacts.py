@@ -90,7 +90,7 @@ async def _save(
             for index in range(transfer.chunk_count(artifact.size)):
                 subject = subjects.artifact(attempt.nodes[artifact.rank].node, attempt.token, artifact.sha256, index)
                 if (data := await storing.get(channel, subjects.ARTIFACTS_STREAM, subject)) is None:
-                    raise _NotSaved("it is no longer stored: old artifacts are purged when their room runs out")
+                    raise _NotSaved("it is no longer stored: it was deleted, or purged when its room ran out")
                 digest.update(data)
                 file.write(data)
         if digest.hexdigest() != artifact.sha256:

@@ -18,6 +18,7 @@ from benchfleet.client.selectors import Selector, ids_of, selector_words
 from benchfleet.text import ranges
 from benchfleet_proto import api
 from benchfleet_proto.changes import Change, Changed
+from benchfleet_proto.deletions import DeletionPlan
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import JobSpec, Scalar
@@ -343,6 +344,27 @@ class AsyncClient(FleetClient):
     async def usage(self, *, since: str | None = None, by: Grouping = "owner") -> list[Usage]:
         """GPU-hours for each owner, name or node, the most first. `since` is an age such as `30d`, or a date."""
         return await team.usage(self._channel, since, by)
+
+    async def plan_deletion(self, *selectors: Selector, logs_only: bool = False) -> DeletionPlan:
+        """What `delete` would remove. Raises `InputError` if a job has not ended."""
+        from benchfleet.client.deleting import PLAN_PATIENCE_SECONDS
+
+        request = api.PlanDeletion(selectors=list(selector_words(selectors)), owner=self.owner, logs_only=logs_only)
+        return await self._channel.call(request, DeletionPlan, PLAN_PATIENCE_SECONDS)
+
+    async def delete(self, what: Selector | DeletionPlan, *more: Selector, logs_only: bool = False) -> DeletionPlan:
+        """Delete finished jobs for good, or only their logs and artifacts. It does not ask, and returns what went.
+
+        Given a plan, it deletes what that lists, whatever its selectors have come to stand for since.
+        """
+        from benchfleet.client.deleting import carry_out
+
+        if not isinstance(what, DeletionPlan):
+            what = await self.plan_deletion(what, *more, logs_only=logs_only)
+        elif more or logs_only > what.logs_only:
+            raise InputError("a plan cannot be changed; give the selectors and `logs_only` to `plan_deletion`")
+        await carry_out(self._channel, what, self.owner, self._notice)
+        return what
 
     async def retry(self, job: Selector, *, all: bool = False) -> api.Receipt:
         """Queue finished jobs again, each as a new job of its sweep whose `retry_of` points to it.

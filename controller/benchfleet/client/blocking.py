@@ -97,6 +97,8 @@ class Client:
     unpause = _blocking(AsyncClient.unpause)
     change = _blocking(AsyncClient.change)
     usage = _blocking(AsyncClient.usage)
+    plan_deletion = _blocking(AsyncClient.plan_deletion)
+    delete = _blocking(AsyncClient.delete)
     retry = _blocking(AsyncClient.retry)
     nodes = _blocking(AsyncClient.nodes)
     check = _blocking(AsyncClient.check)

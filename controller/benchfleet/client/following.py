@@ -220,7 +220,7 @@ class Follower:
 
     def _incomplete(self, lacking: int) -> str:
         size = format_size(lacking)
-        return f"{size} of job {self._record.id}'s log are not stored: old logs are purged when their room runs out"
+        return f"{size} of job {self._record.id}'s log are not stored: deleted, or purged when their room ran out"
 
 
 def _as_attempt(setup: SetupRecord) -> AttemptRecord:

@@ -12,6 +12,7 @@ from benchfleet.jobfile import load_job
 from benchfleet.jobfile.formats import read_document
 from benchfleet.jobfile.keys import JOB
 from benchfleet.jobfile.problems import KeyProblem
+from benchfleet.text import ranges
 from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.spec import MetricPattern
@@ -33,8 +34,7 @@ class ReparseSummary(msgspec.Struct, kw_only=True):
         setattr(self, job.outcome, getattr(self, job.outcome) + 1)
         if job.note:
             ids = self.notes.setdefault(f"skipped, as {job.note}" if job.outcome == "skipped" else job.note, [])
-            first = ids.pop()[0] if ids and ids[-1][1] == job.record.id - 1 else job.record.id
-            ids.append((first, job.record.id))
+            ranges.extend(ids, job.record.id)
 
 
 def patterns_in(source: str | Path | Mapping[str, object]) -> dict[str, MetricPattern]:

@@ -84,9 +84,7 @@ async def records(channel: Channel, wanted: Sequence[api.IdRange], patience: flo
 
 
 def lost_with_the_store(jobs: object) -> UnreachableError:
-    return UnreachableError(
-        f"the cluster no longer knows job {jobs}; the broker must have lost its store. Submit it again"
-    )
+    return UnreachableError(f"the cluster no longer knows job {jobs}; it was deleted, or the broker has lost its store")
 
 
 async def _next(queue: asyncio.Queue[JobRecord], deadline: float) -> JobRecord | None:

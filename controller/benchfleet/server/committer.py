@@ -31,6 +31,7 @@ class Committer:
         self._gathering = gathering
         self._connection, self._gate, self._state = connection, gate, recovered.state
         self._journal, self._results, self._specs = recovered.journal, recovered.results, recovered.specs
+        self._journal.wake_writer = gate.touched.set
 
     async def run(self, on_stored: Callable[[Effects], None]) -> None:
         gate, loop = self._gate, asyncio.get_running_loop()
@@ -52,10 +53,14 @@ class Committer:
             # Only now, so that no order waits while the publishers encode.
             self._results.allow(results)
             self._specs.allow(specs)
+            if self._journal.is_shedding:
+                await self._journal.pad()
+                gate.touched.set()
 
     async def _store(self, effects: Effects) -> None:
         state, journal = self._state, self._journal
-        if not (effects.facts or _commands(effects) or journal.epoch > journal.stored_epoch or replay_is_slow(state)):
+        is_due = journal.epoch > journal.stored_epoch or journal.is_shedding or replay_is_slow(state)
+        if not (effects.facts or _commands(effects) or is_due):
             return
         if journal.wants_snapshot or replay_is_slow(state):
             state.ended_since_snapshot = 0

@@ -72,7 +72,9 @@ class Controller:
             try:
                 monitoring = [self._monitor.serve()] if self._monitor else []
                 monitoring += [self._webhook.run()] if self._webhook else []
-                await run_until_one_ends(*monitoring, self._serve(index, lease), notify.watchdog(), self._until(stop))
+                await run_until_one_ends(
+                    *monitoring, self._serve(index, lease), index.keep_rewriting(), notify.watchdog(), self._until(stop)
+                )
             finally:
                 if self._connection:
                     with contextlib.suppress(*BUS_ERRORS, JetStreamError):
@@ -133,7 +135,15 @@ class Controller:
             inflow = await self._open()
             try:
                 await Term(
-                    connection, inflow, self._settings, self._book, index, lease, self._previous, self._note_stored
+                    connection,
+                    inflow,
+                    self._settings,
+                    self._book,
+                    index,
+                    lease,
+                    self._previous,
+                    self._note_stored,
+                    self._open,
                 ).run()
             finally:
                 inflow.nats.drop_socket()

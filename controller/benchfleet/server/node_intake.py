@@ -82,5 +82,6 @@ class NodeIntake:
         validation.check_spec(offer.spec, self._book, offer.params)
         result = self._history.result(offer.job)
         has_result = result is not None and any(attempt.token == offer.token for attempt in result.attempts)
+        has_result = has_result or self._history.is_deleted(offer.job)
         self._core.adopt(node, offer, id_is_free=result is None, has_result=has_result)
         self._logs.reread(node, offer.token)

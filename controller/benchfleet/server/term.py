@@ -1,6 +1,6 @@
 """One spell as the active controller. Any doubt ends it with an exception, and the next one starts from the journal."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import Random
 
 import structlog
@@ -16,6 +16,7 @@ from benchfleet.server.api.reparsing import Reparser
 from benchfleet.server.api.requests import Requests
 from benchfleet.server.api.slow_requests import SlowRequests
 from benchfleet.server.committer import Committer
+from benchfleet.server.deletion.traces import Stores
 from benchfleet.server.gate import Gate
 from benchfleet.server.gathering import Gathering
 from benchfleet.server.logs.intake import LogIntake, LogWatches
@@ -27,7 +28,7 @@ from benchfleet.server.scheduler import facts
 from benchfleet.server.scheduler.context import Effects
 from benchfleet.server.scheduler.core import Core
 from benchfleet.server.settings import Settings
-from benchfleet.server.store.file_store import ensure_file_streams
+from benchfleet.server.store.file_store import FileStore, ensure_file_streams
 from benchfleet.server.store.history import History
 from benchfleet.server.store.index import Index
 from benchfleet.server.store.lease import Lease
@@ -51,6 +52,7 @@ class Term:
         lease: Lease,
         recovered: Recovered,
         on_stored: Callable[[Effects], None],
+        connect: Callable[[], Awaitable[Connection]],
     ) -> None:
         """What agents send comes in on `inflow`, so that no flood of it holds up the journal, the lease or clients."""
         self._connection, self._inflow, self._index = connection, inflow, index
@@ -72,7 +74,8 @@ class Term:
         quick = Requests(core, history, Imports(core, index), self._overviews, book, journal, lambda: gate.dropped)
         revisions = Revisions(connection.nats, index, gate.fail, self._overviews.note_results)
         reparser = Reparser(inflow.nats, state, history, revisions, book)
-        slow = SlowRequests(connection.nats, gate, index, history, quick, reparser)
+        stores = Stores(recovered, index, revisions, FileStore(connection.nats, state))
+        slow = SlowRequests(connection.nats, gate, stores, history, quick, reparser, connect)
         self._requests = RequestIntake(gate, lease, Access(state, history), quick, slow)
         self._logs = LogIntake(inflow.nats, gate, self._watches)
         self._nodes = NodeIntake(gate, journal, history, book, self._logs, slow.questions)

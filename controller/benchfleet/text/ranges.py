@@ -34,6 +34,31 @@ def without(ranges: Iterable[IdRange], ids: Iterable[int]) -> list[IdRange]:
     return merged(pieces)
 
 
+def minus(ranges: Iterable[IdRange], holes: Sequence[IdRange]) -> list[IdRange]:
+    pieces = []
+    for first, last in ranges:
+        for start, end in common([(first, last)], holes):
+            pieces.append((first, start - 1))
+            first = end + 1
+        pieces.append((first, last))
+    return merged(pieces)
+
+
+def common(ranges: Iterable[IdRange], others: Sequence[IdRange]) -> list[IdRange]:
+    pieces = []
+    for first, last in ranges:
+        start = bisect_right(others, first - 1, key=lambda bounds: bounds[1])
+        stop = bisect_right(others, last, key=lambda bounds: bounds[0])
+        pieces += [(max(first, low), min(last, high)) for low, high in others[start:stop]]
+    return merged(pieces)
+
+
+def extend(ranges: list[IdRange], number: int) -> None:
+    """Add an id that is above all the others."""
+    first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number
+    ranges.append((first, number))
+
+
 def ids_in(ranges: Iterable[IdRange]) -> Iterator[int]:
     for first, last in ranges:
         yield from range(first, last + 1)

@@ -2,6 +2,7 @@
 # ruff: noqa: F403, F405
 
 from benchfleet_proto.api.base import *
+from benchfleet_proto.api.deleting import *
 from benchfleet_proto.api.events import *
 from benchfleet_proto.api.experiments import *
 from benchfleet_proto.api.fleet import *
@@ -33,4 +34,16 @@ QuickRequest = (
     | FindSweep
     | ListSubmissions
 )
-AnyRequest = QuickRequest | ReserveFiles | Glob | GetUsage | Retry | Reparse | Accept | ListAcceptances | GetScript
+DeletionRequest = PlanDeletion | Delete | AskDeletions
+AnyRequest = (
+    QuickRequest
+    | DeletionRequest
+    | ReserveFiles
+    | Glob
+    | GetUsage
+    | Retry
+    | Reparse
+    | Accept
+    | ListAcceptances
+    | GetScript
+)

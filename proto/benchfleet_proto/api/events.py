@@ -29,3 +29,6 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How many earlier jobs stand for cells of a resumed sweep. They are not in `count`."""
     sweep: int | None = None
     """If the submission is one of retries: the sweep that they belong to."""
+    jobs: list[tuple[int, int]] | None = None
+    """Ranges of ids, each as its first and its last."""
+    logs_only: bool | None = None

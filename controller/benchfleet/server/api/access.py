@@ -73,10 +73,12 @@ READ = Need("viewer")
 
 NEEDS: dict[type[api.Request], Need] = {
     api.Accept: Need("operator", "accept a history's levels", Access.latest_of_name),
+    api.AskDeletions: READ,
     api.AskRoom: READ,
     api.Cancel: Need("operator", "cancel jobs", Access.unfinished_jobs),
     api.ChangeJobs: Need("operator", "pause or change jobs", Access.selected),
     api.EndExperiment: Need("operator", "run experiments", Access.experiment),
+    api.Delete: Need("operator", "delete jobs"),  # `Survey` checks the owners, job by job.
     api.FindExperiment: READ,
     api.FindSweep: READ,
     api.ExpectGpus: Need("admin", "add or remove a node"),
@@ -95,6 +97,7 @@ NEEDS: dict[type[api.Request], Need] = {
     api.ListSubmissions: READ,
     api.ListSweeps: READ,
     api.OpenExperiment: Need("operator", "run experiments"),
+    api.PlanDeletion: Need("operator", "delete jobs"),
     api.Reparse: Need("operator", "reparse jobs, except with --dry-run", Access.all_jobs),
     api.ReserveFiles: Need("operator", "submit jobs"),
     api.Resolve: READ,

@@ -34,6 +34,7 @@ class Overviews:
         self._shown: dict[int, Submitted] = {}
         self._latest: dict[int, Submitted] = {}
         self._newest_seen = 0
+        self._deleted = index.deleted
 
     def note_results(self, records: list[JobRecord]) -> None:
         for record in records:
@@ -41,6 +42,7 @@ class Overviews:
                 kept[0].note(record.id, record.state)
 
     def overview(self) -> api.Overview:
+        self._forget_deleted()
         state = self._state
         unfinished = {live.submitted.sweep or number: live.submitted for number, live in state.submissions.items()}
         oldest = map(self._sweep_of, islice(unfinished.values(), MAX_OLDEST_SWEEPS))
@@ -72,6 +74,11 @@ class Overviews:
         own = [(one.id, one.id + one.count - 1) for one in found if one and one.count]
         return [[ids, *ranges.ranges_of(self._history.retries_of([ids]))] for ids in own]
 
+    def _forget_deleted(self) -> None:
+        if self._deleted is not self._index.deleted:
+            self._tallies.clear()
+            self._shown, self._latest, self._newest_seen, self._deleted = {}, {}, 0, self._index.deleted
+
     def _sweep_of(self, submitted: Submitted) -> Submitted:
         return self._shown.get(submitted.sweep or submitted.id) or self._history.sweep_of(submitted)
 
@@ -83,6 +90,8 @@ class Overviews:
             if len(newer) == MAX_LATEST_SWEEPS or not (found := self._index.latest_between(seen, before)):
                 break
             sweep, before = self._sweep_of(found), found.id
+            if ranges.contains(self._deleted.submissions, sweep.id):
+                continue  # Its row is about to go.
             newer[sweep.id] = sweep
             self._newest_seen = max(self._newest_seen, found.id)
         self._latest = dict(islice((newer | self._latest).items(), MAX_LATEST_SWEEPS))
@@ -90,13 +99,14 @@ class Overviews:
 
     def _tally(self, sweep: Submitted) -> Tally:
         """The tally of a sweep's outcomes. It starts over when the sweep has new retries."""
+        self._forget_deleted()
         tally, checked_at = self._tallies.pop(sweep.id, (None, 0))
         if tally is None or checked_at != self._state.next_id:
             own = self._history.own_ids(sweep)
             retries = self._history.retries_of(own)
             if tally is None or tally.retries != retries:
                 tally = Tally(retries)
-            tally.cover(own)
+            tally.cover(ranges.merged([*ranges.minus(own, self._deleted.jobs), *ranges.ranges_of(retries.values())]))
         self._tallies[sweep.id] = tally, self._state.next_id
         if len(self._tallies) > MAX_TALLIES:
             self._tallies.popitem(last=False)

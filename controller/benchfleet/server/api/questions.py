@@ -11,7 +11,16 @@ from benchfleet.server.gate import Gate
 from benchfleet.server.scheduler.fleet import Node, is_named
 from benchfleet_proto import api
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import Answer, ExpandGlob, GlobResult, Identify, Identities, Question, WrittenScript
+from benchfleet_proto.messages import (
+    Answer,
+    Erase,
+    ExpandGlob,
+    GlobResult,
+    Identify,
+    Identities,
+    Question,
+    WrittenScript,
+)
 from benchfleet_proto.record import Input
 
 AWAIT_NODE_SECONDS = 5.0
@@ -20,6 +29,7 @@ GLOB_SECONDS = 70.0
 IDENTIFY_SECONDS = 25.0
 SCRIPT_SECONDS = 100.0
 """The node may have to fetch the job's files again."""
+ERASE_SECONDS = 10.0
 ASK_AGAIN_SECONDS = 1.0
 
 
@@ -67,14 +77,18 @@ class Questions:
             raise InputError(f"{name} cannot write the script: {answer.error}")
         return answer.text
 
+    async def erase(self, name: str, order: Erase) -> Answer | None:
+        """None if the node has not finished in time. It goes on, and says so when it is asked again."""
+        return await self._ask(lambda: self._nodes.get(name), lambda token: order, ERASE_SECONDS, order.token)
+
     def hear(self, answer: Answer) -> None:
         with contextlib.suppress(KeyError, asyncio.InvalidStateError):
             self._waiting[answer.token].set_result(answer)
 
     async def _ask(
-        self, choose: Callable[[], Node | None], question: Callable[[str], Question], seconds: float
+        self, choose: Callable[[], Node | None], question: Callable[[str], Question], seconds: float, token: str = ""
     ) -> Answer | None:
-        token, started = os.urandom(12).hex(), time.monotonic()
+        token, started = token or os.urandom(12).hex(), time.monotonic()
         answer = self._waiting[token] = asyncio.Future[Answer]()
         try:
             while not answer.done():

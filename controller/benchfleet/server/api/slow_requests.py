@@ -1,6 +1,7 @@
 """Requests whose answers take a while: they wait for the broker or a node, or look through many jobs."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from itertools import count, takewhile
 
 from msgspec.structs import replace
@@ -15,15 +16,15 @@ from benchfleet.server.api.resuming import Resumption
 from benchfleet.server.api.retrying import Retrying
 from benchfleet.server.api.scripts import script_for
 from benchfleet.server.api.usage import usage
+from benchfleet.server.deletion.deleter import Deleter
+from benchfleet.server.deletion.traces import Stores
 from benchfleet.server.gate import Gate
 from benchfleet.server.scheduler.submissions import check_room
 from benchfleet.server.store import acceptances
-from benchfleet.server.store.file_store import FileStore
 from benchfleet.server.store.history import History
-from benchfleet.server.store.index import Index
 from benchfleet.text import ranges
 from benchfleet_proto import api
-from benchfleet_proto.connection import BUS_ERRORS
+from benchfleet_proto.connection import BUS_ERRORS, Connection
 from benchfleet_proto.logins import Caller
 
 WORKERS = 16
@@ -32,6 +33,7 @@ MAX_WAITING = 256
 AlwaysSlow = (
     api.ReserveFiles
     | api.Glob
+    | api.DeletionRequest
     | api.GetUsage
     | api.Retry
     | api.Reparse
@@ -44,18 +46,26 @@ Slow = api.Submit | AlwaysSlow
 
 class SlowRequests:
     def __init__(
-        self, nats: Client, gate: Gate, index: Index, history: History, requests: Requests, reparser: Reparser
+        self,
+        nats: Client,
+        gate: Gate,
+        stores: Stores,
+        history: History,
+        requests: Requests,
+        reparser: Reparser,
+        connect: Callable[[], Awaitable[Connection]],
     ) -> None:
         self._nats, self._reparser = nats, reparser
-        self.files = FileStore(nats, gate.core.state)
+        self.files = stores.files
         self.questions = Questions(gate)
+        self._deleter = Deleter(nats, connect, gate, stores, history, self.questions.erase)
         self._history = history
-        self._gate, self._state, self._index, self._requests = gate, gate.core.state, index, requests
+        self._gate, self._state, self._index, self._requests = gate, gate.core.state, stores.index, requests
         self._queue: asyncio.Queue[tuple[bytes, Slow, Caller]] = asyncio.Queue()
         self._inboxes: dict[tuple[Caller, bytes], list[str]] = {}
         """Where to answer each request. A client asks again while it waits, and only its latest inbox listens."""
         self._turn = asyncio.Lock()
-        """Held by a resume or a retry, since two at once would both run the missing cells."""
+        """Held by a resume, a retry or the start of a deletion, since each goes by which jobs there are."""
 
     def take(self, body: bytes, request: Slow, caller: Caller, inbox: str) -> None:
         if waiting := self._inboxes.get((caller, body)):
@@ -65,7 +75,7 @@ class SlowRequests:
             self._queue.put_nowait((body, request, caller))
 
     async def run(self) -> None:
-        await run_until_one_ends(*(self._work() for _ in range(WORKERS)))
+        await run_until_one_ends(self._deleter.run(), *(self._work() for _ in range(WORKERS)))
 
     async def _work(self) -> None:
         while True:
@@ -96,7 +106,13 @@ class SlowRequests:
             return await acceptances.store(self._nats, request)
         if isinstance(request, api.ListAcceptances):
             return await acceptances.page(self._nats, request)
+        if isinstance(request, api.PlanDeletion):
+            return await self._deleter.plan(request, caller)
+        if isinstance(request, api.AskDeletions):
+            return await self._deleter.progress()
         async with self._turn:
+            if isinstance(request, api.Delete):
+                return await self._deleter.begin(request, caller)
             return await (self._retry(request, caller) if isinstance(request, api.Retry) else self._resume(request))
 
     async def _resume(self, request: api.Submit) -> api.Receipt:

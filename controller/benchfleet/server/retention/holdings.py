@@ -159,7 +159,7 @@ class Holdings:
     def _subject(self, node: str, token: str) -> str:
         if self._are_logs:
             return subjects.log(node, token)
-        return f"{subjects.ARTIFACTS}.{subjects.node_token(node)}.{token}.>"
+        return subjects.artifacts(node, token)
 
     def _size(self, attempt: AttemptRecord, rank: int) -> int:
         if self._are_logs:

@@ -31,6 +31,7 @@ OTHER_STREAMS = (
     subjects.SPECS_STREAM,
     subjects.REVISIONS_STREAM,
     subjects.ACCEPTED_STREAM,
+    subjects.DELETIONS_STREAM,
 )
 OTHERS_SECONDS = 5.0
 """How often the other streams are looked at. They grow slowly."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 from nats.aio.client import Client
@@ -17,6 +19,8 @@ from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import MALFORMED, FileChunk, FileRequest
+from benchfleet_proto.record import timestamp
+from benchfleet_proto.spec import JobSpec
 from benchfleet_proto.transfer import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES, chunk_count, is_digest
 from benchfleet_proto.units import format_size
 from benchfleet_proto.workspaces import Manifest
@@ -51,13 +55,14 @@ class FileStore:
         self._nats = nats
         self._state = state
         self._reserved: dict[str, float] = {}
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
+        """Held while files are reserved or removed."""
 
     async def reserve(self, sizes: dict[str, int]) -> list[str]:
         """Make room for these contents, and say which are not there yet."""
         if len(sizes) > MAX_SHIPPED_FILES or sum(sizes.values()) > MAX_SHIPPED_BYTES or not all(map(is_digest, sizes)):
             raise InputError("the files to ship are over the limits, or are not named by their SHA-256")
-        async with self._turn:
+        async with self.turn:
             now = time.monotonic()
             self._reserved = {digest: until for digest, until in self._reserved.items() if until > now}
             query = {"subjects_filter": f"{subjects.FILES}.>"}
@@ -89,7 +94,7 @@ class FileStore:
             if has_bytes and state["messages"] + chunks <= MAX_STORED_CHUNKS:
                 return
             if not knows_needed:
-                keep, knows_needed = keep | await self._needed(), True
+                keep, knows_needed = keep | await self.needed(), True
             victim = None
             while victim is None:
                 oldest = await jetstream.get_message(
@@ -105,9 +110,17 @@ class FileStore:
                     victim = f"{subjects.FILES}.{digest}.*"
             await jetstream.call(self._nats, f"STREAM.PURGE.{subjects.FILES_STREAM}", {"filter": victim})
 
-    async def _needed(self) -> set[str]:
-        """The digests of the files that unfinished jobs ship, and of their commits' manifests and packs."""
-        specs = [live.spec for live in self._state.submissions.values()]
+    def was_reserved_after(self, digest: str, at: str) -> bool:
+        """Whether a client has lately asked for the file, after that timestamp."""
+        ago = time.monotonic() + RESERVED_SECONDS - self._reserved.get(digest, -math.inf)
+        return ago < RESERVED_SECONDS and timestamp(time.time() - ago) > at
+
+    async def needed(self) -> set[str]:
+        """The digests that unfinished jobs use."""
+        return await self.digests_of([live.spec for live in self._state.submissions.values()])
+
+    async def digests_of(self, specs: Sequence[JobSpec]) -> set[str]:
+        """The digests of the files that these jobs ship, and of their commits' manifests and packs."""
         manifests = {commit.manifest for spec in specs for commit in spec.commits.values()}
         needed = {file.sha256 for files in (manifests, *(spec.shipped for spec in specs)) for file in files}
         for file in manifests:

@@ -1,5 +1,6 @@
 """Looking jobs and submissions up, wherever they are: live, journalled but not yet published, or in the index."""
 
+import asyncio
 import heapq
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from benchfleet.server.scheduler.facts import Submitted
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.scheduler.views import JobViews
+from benchfleet.server.store.deleted import DeletedError
 from benchfleet.server.store.index import Index
 from benchfleet.server.store.record_size import encode_record
 from benchfleet.text import ranges
@@ -16,6 +18,7 @@ from benchfleet_proto.record import JobRecord
 
 MAX_IDS_FOR_A_PAGE = 4000
 """How many ids a search returns: more than a page can hold records, so that a page never ends early."""
+PUBLISH_WAIT_SECONDS = 0.02
 
 
 class History:
@@ -46,8 +49,8 @@ class History:
         ids = ranges.merged([*ids, *ranges.ranges_of([*retries, *(() if latest_only else self._failed_before(sweep))])])
         if retries and latest_only:
             latest = {job: retry for retry, job in retries.items()}
-            return ranges.without(ids, {*latest, *retries}.difference(latest.values()))
-        return ids
+            ids = ranges.without(ids, {*latest, *retries}.difference(latest.values()))
+        return ranges.minus(ids, self._index.deleted.jobs)
 
     def own_ids(self, sweep: Submitted) -> list[IdRange]:
         """A sweep's jobs or an experiment's launches, without retries and reused jobs."""
@@ -90,7 +93,17 @@ class History:
         origins: dict[int, int] = {}
         for retry, job in sorted(repeated.items()):
             origins[retry] = origins.get(job, job)
-        return origins
+        return {retry: job for retry, job in origins.items() if not self.is_deleted(retry)}
+
+    def is_deleted(self, job: int) -> bool:
+        return ranges.contains(self._index.deleted.jobs, job)
+
+    async def until_published(self) -> None:
+        """Wait until the index has every result and submission that has been decided so far."""
+        for backlog in (self._state.results, self._state.specs):
+            decided = backlog.stored + len(backlog.items)
+            while backlog.stored < decided:
+                await asyncio.sleep(PUBLISH_WAIT_SECONDS)
 
     def sweep_of(self, submitted: Submitted) -> Submitted:
         """The submission that its jobs belong to, which is another if they are retries."""
@@ -171,10 +184,15 @@ class History:
             if next(self.records(found), None):
                 return found
             if not self.latest_submission(word, None):
+                if gone := ranges.common(found, self._index.deleted.jobs):
+                    jobs = "job {} has" if ranges.count(gone) == 1 else "jobs {} have"
+                    raise DeletedError(f"{jobs.format(ranges.format_ranges(gone[:10]))} been deleted")
                 raise InputError(f"there is no job {word}; `benchfleet jobs` lists them")
         if number := re.fullmatch(r"@([0-9]{1,15})", word):
             if submitted := self.submission_of(int(number[1])):
                 return self.sweep_of(submitted)
+            if ranges.contains(self._index.deleted.submissions, int(number[1])):
+                raise DeletedError(f"submission {word} has been deleted")
             raise InputError(f"there is no submission {word}; `benchfleet jobs` lists them")
         if submitted := self.latest_submission(word, owner):
             return submitted

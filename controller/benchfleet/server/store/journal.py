@@ -1,5 +1,6 @@
 """The fenced journal. Each append names the sequence that it expects, so a deposed controller cannot write."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterable
 
@@ -9,6 +10,8 @@ from nats.aio.client import Client
 
 from benchfleet.bus import jetstream
 from benchfleet.bus.appender import Appender
+from benchfleet.bus.erasing import PADDING, PADDINGS_PER_BLOCK
+from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.bus.reader import StreamReader
 from benchfleet.server.scheduler.facts import Fact
 from benchfleet_proto import FORMAT_VERSION, subjects
@@ -62,11 +65,41 @@ class Journal:
         self._snapshot_bytes = 0
         self._bytes_since_snapshot = 0
         self._trim_before = 0
+        self._shed: asyncio.Future[None] | None = None
+        self._padding_left = 0
+        self.wake_writer: Callable[[], None] = lambda: None
+
+    @property
+    def is_shedding(self) -> bool:
+        return self._shed is not None
+
+    async def shed_past(self) -> None:
+        """Return once nothing that is in the journal now is on the broker's disk.
+
+        A purge frees only whole blocks. So the writer fills one with padding, and then purges up to a new snapshot.
+        """
+        self._shed, self._padding_left = asyncio.Future(), PADDINGS_PER_BLOCK
+        self.wake_writer()
+        await asyncio.shield(self._shed)
+
+    async def pad(self) -> None:
+        """Write some of the padding that `shed_past` waits for. It is an entry's first part, which a replay drops."""
+        if not (self._shed and self._padding_left):
+            return
+        try:
+            await self._write_part(PART_SUBJECT, PADDING, index=0, total=2)
+        except JetStreamError as error:
+            if not jetstream.lacks_room(error):
+                raise
+            self._shed.set_exception(error)
+            self._shed = None
+        self._padding_left -= 1
+        self._count(len(PADDING), snapshot=False)
 
     @property
     def wants_snapshot(self) -> bool:
         due = self._bytes_since_snapshot > max(MIN_BYTES_BETWEEN_SNAPSHOTS, SNAPSHOTS_WORTH * self._snapshot_bytes)
-        return due or self.is_empty or self.has_hole
+        return due or self.is_empty or self.has_hole or (self.is_shedding and not self._padding_left)
 
     async def replay(self, apply: Callable[[Fact], None]) -> None:
         """Apply every fact from the last snapshot on."""
@@ -108,10 +141,16 @@ class Journal:
 
     async def write_snapshot(self, facts: Iterable[Fact]) -> None:
         previous, first = self._snapshot_seq, self.last_seq + 1
+        shed = None if self._padding_left else self._shed
         await self._write(_encode(list(facts)), snapshot=True)
         self._snapshot_seq, self.is_empty, self.has_hole = first, False, False
+        if shed:
+            self._trim_before, previous = first, 0
         await self._trim()
         self._trim_before = previous
+        if shed:
+            self._shed = None
+            shed.set_result(None)
 
     async def _trim(self) -> None:
         """Purge what the last snapshot made needless. Call it only after a write has shown the journal to be ours."""
@@ -132,13 +171,16 @@ class Journal:
     async def _write(self, entry: bytes, snapshot: bool) -> None:
         starts = range(0, len(entry), PART_BYTES)
         for index, start in enumerate(starts):
-            data = entry[start : start + PART_BYTES]
-            part = Part(cluster=self.cluster, epoch=self.epoch, index=index, total=len(starts), data=data)
             subject = subjects.JOURNAL_SNAPSHOT if snapshot and index == len(starts) - 1 else PART_SUBJECT
-            message = subject, _encode(part), f"Nats-Expected-Last-Sequence: {self.last_seq}"
-            (self.last_seq,) = await self._appender.append_all([message])
-            self.stored_epoch = part.epoch
+            epoch = self.epoch
+            await self._write_part(subject, entry[start : start + PART_BYTES], index, len(starts))
+            self.stored_epoch = epoch
         self._count(len(entry), snapshot)
+
+    async def _write_part(self, subject: str, data: bytes, index: int, total: int) -> None:
+        part = Part(cluster=self.cluster, epoch=self.epoch, index=index, total=total, data=data)
+        message = subject, _encode(part), f"Nats-Expected-Last-Sequence: {self.last_seq}"
+        (self.last_seq,) = await self._appender.append_all([message])
 
     def _count(self, size: int, snapshot: bool) -> None:
         overhead = 200

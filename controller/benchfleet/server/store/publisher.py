@@ -5,8 +5,9 @@ stream, so it knows which of the journal's items are there already.
 """
 
 import asyncio
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -47,6 +48,7 @@ class Publisher(Generic[T]):
         self._present: set[int] = set()
         """Numbers stored ahead of their turn. A stranger's message that lands in a batch takes the place of one."""
         self._wake = asyncio.Event()
+        self._turn = asyncio.Lock()
 
     @property
     def decided(self) -> int:
@@ -78,6 +80,15 @@ class Publisher(Generic[T]):
                 return {int(mark[2]) for mark in marks if mark[1] == self._cluster}
             span *= 4
 
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Let another write to the stream meanwhile."""
+        async with self._turn:
+            try:
+                yield
+            finally:
+                self._last_seq = (await jetstream.stream_info(self._nats, self._stream)).state.last_seq
+
     def allow(self, journalled: int) -> None:
         if journalled > self._journalled:
             self._journalled = journalled
@@ -89,9 +100,10 @@ class Publisher(Generic[T]):
             await self._wake.wait()
             self._wake.clear()
             while self._journalled > self._backlog.stored:
-                messages, through = self._next_messages()
-                await appender.append_all(messages)
-                self._last_seq += len(messages)
+                async with self._turn:
+                    messages, through = self._next_messages()
+                    await appender.append_all(messages)
+                    self._last_seq += len(messages)
                 self._index.add(self._stream, [body for _, body, _ in messages], self._last_seq)
                 on_stored(self._backlog.drop_through(through))
                 await self._index.save(may_put_off=len(messages) >= BUSY_MESSAGES)

@@ -1,6 +1,6 @@
 """Records that `reparse` has changed. They have a stream of their own, so that subscribers get one result for a job.
 
-The stream keeps each job's latest revision, and the index lays it over the result. No decision of the scheduler rests
+The stream keeps every revision, and the index lays a job's latest over its result. No decision of the scheduler rests
 on a revision, so they need no place in the journal.
 """
 

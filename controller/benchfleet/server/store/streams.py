@@ -43,13 +43,17 @@ async def ensure_streams(client: Client, settings: Settings) -> None:
         subjects.JOURNAL_STREAM: {"subjects": [f"{subjects.JOURNAL}.>"]},
         subjects.RESULTS_STREAM: {"subjects": [f"{subjects.RESULTS}.>"]},
         subjects.SPECS_STREAM: {"subjects": [f"{subjects.SPECS}.>"]},
-        subjects.REVISIONS_STREAM: {"subjects": [f"{subjects.REVISIONS}.>"], "max_msgs_per_subject": 1},
+        subjects.REVISIONS_STREAM: {"subjects": [f"{subjects.REVISIONS}.>"]},
+        subjects.DELETIONS_STREAM: {"subjects": [f"{subjects.DELETIONS}.>"]},
         subjects.ACCEPTED_STREAM: {"subjects": [f"{subjects.ACCEPTED}.>"]},
         # When it is full, agents keep their spools. Discarding old messages would let one job evict another's log.
         subjects.LOGS_STREAM: {"subjects": [f"{subjects.LOGS}.>"], "discard": "new", **sized(NO_LIMIT)},
     }
     for name, config in streams.items():
         chosen: dict[str, Any] = {"num_replicas": settings.replicas} if settings.replicas else {}
+        if name == subjects.REVISIONS_STREAM:
+            # It once kept only a job's latest. What the broker drops stays on its disk, where `delete` cannot reach.
+            chosen["max_msgs_per_subject"] = NO_LIMIT
         if name == subjects.LOGS_STREAM and settings.log_storage:
             chosen |= sized(settings.log_storage)
         try:
