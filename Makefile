@@ -23,6 +23,15 @@ test-browser: .venv/installed-dev
 test-vm: .venv/installed-dev
 	$(BIN)/pytest -v --timeout 3600 tests/vm $(TESTS)
 
+.PHONY: test-check
+TORCH_PYTHON ?= $(CURDIR)/.tools/torch/bin/python
+test-check: .venv/installed-dev $(TORCH_PYTHON)
+	PATH="$(CURDIR)/$(BIN):$$PATH" TEST_TORCH_PYTHON="$(TORCH_PYTHON)" sh scripts/with-test-tools.sh pytest $(or $(TESTS),tests/check/with_pytorch)
+
+$(CURDIR)/.tools/torch/bin/python:
+	$(PYTHON) -m venv .tools/torch
+	.tools/torch/bin/pip install --quiet torch || { rm -rf .tools/torch; exit 1; }
+
 clean:
 	rm -rf .venv .tools
 

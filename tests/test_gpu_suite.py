@@ -65,7 +65,7 @@ def rehearse(folder, **hosts):
 @pytest.mark.timeout(300)
 def test_every_check_passes_on_a_sound_card_and_fails_on_a_flawed_one(tmp_path):
     others = [name for name in CHECKS if name != "foreign"]
-    flaws = ["other_name", "other_clique", "shows_all", "wrong_energy", "leaks", "odd_oom", "no_fault"]
+    flaws = ["other_name", "other_clique", "shows_all", "wrong_energy", "leaks", "miscounts", "odd_oom", "no_fault"]
     sound, flawed, blind, container = rehearse(
         tmp_path,
         sound=([], []),
@@ -89,6 +89,7 @@ def test_every_check_passes_on_a_sound_card_and_fails_on_a_flawed_one(tmp_path):
         "GPU 1's model is 'NVIDIA H100 NVL', not 'NVIDIA H100'",
         "its NVLink domain is",
         "the number of GPUs that it sees is 1, not 2",
+        "the first check's verdict is unrated (failed: wrong answers",
         "energy in J",
         "that memory is free again",
         "its category is 'gpu_oom', not",

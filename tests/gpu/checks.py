@@ -19,6 +19,8 @@ ENDLESS_SECONDS = 120
 """Of a load that is meant to be killed. It still ends by itself if nothing kills it."""
 RELEASE_SECONDS = 2
 """For the driver's figures to follow a process's end."""
+BELIEVABLE = {"matmul": (1, 5000), "memory": (50, 20_000), "to_gpu": (0.5, 1000), "from_gpu": (0.5, 1000)}
+"""In TFLOP/s and GB/s. A measurement that did not wait for the GPU would lie above them."""
 
 
 def inventory(rig, verdict):
@@ -83,6 +85,21 @@ def view(rig, verdict):
         verdict.omit("its GPU's UUID: this PyTorch does not say")
     without = _require_success(rig, verdict, rig.submit("view", gpus=0), "a job that asks for no GPU")
     verdict.equal("what that job sees", facts_in(rig.output(without))["devices"], [])
+
+
+def health(rig, verdict):
+    """`benchfleet check` finds the card's answers right, and its figures are believable and repeat."""
+    rig.take_card(verdict)
+    for run, wanted in (("first", "unrated"), ("second", "ok")):
+        part = rig.check_card()
+        verdict.require(
+            part.verdict == wanted, f"the {run} check's verdict is {wanted} ({part.verdict}: {part.reason})"
+        )
+        figures = {figure.metric: figure.value for figure in part.figures}
+        verdict.note(", ".join(f"{figure.metric} {figure.value:g} {figure.unit}" for figure in part.figures))
+    verdict.equal("what it measured", list(figures), list(BELIEVABLE))
+    for metric, (least, most) in BELIEVABLE.items():
+        verdict.expect(least < figures.get(metric, 0) < most, f"{metric} lies between {least} and {most}")
 
 
 def telemetry(rig, verdict):
@@ -254,5 +271,6 @@ def _expect_card_computes(rig, verdict):
 
 
 CHECKS = {
-    check.__name__: check for check in (inventory, view, telemetry, foreign, timeout, out_of_memory, illegal_access)
+    check.__name__: check
+    for check in (inventory, view, health, telemetry, foreign, timeout, out_of_memory, illegal_access)
 }

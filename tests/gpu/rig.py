@@ -84,6 +84,12 @@ class Rig:
         self._jobs.append(self.client.submit(job, **{"gpus": 1} | keys).submission)
         return self._jobs[-1]
 
+    def check_card(self):
+        """Run `benchfleet check`, and return what it says of the card."""
+        report = self.client.check(python=self._workload[0], env=self._variables)
+        self._jobs += sorted({job for part in report.parts for job in part.jobs})
+        return next(part for part in report.parts if part.gpus == (self.gpu.index,))
+
     def ended(self, job):
         record = self.client.show(job)
         return record if record.state in FINAL_STATES else None

@@ -6,13 +6,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from benchfleet.check.survey import Stage, Survey, is_on_cpu
+from benchfleet.check.survey import Stage, Subject, Survey, is_on_cpu
 from benchfleet.text.wording import first_few
 from benchfleet_proto.api import GpuView, NodeView
 from benchfleet_proto.errors import InputError
 
 JOBS = Path(__file__).with_name("jobs")
 MAX_NODES_NAMED = 5
+MAX_PAIRS_MEASURED_AGAIN = 32
 
 
 class Batch(NamedTuple):
@@ -82,6 +83,15 @@ def batches(stage: Stage, survey: Survey, names: Iterable[str], notes: list[str]
     return [Batch(stage, group, on_cpu, count) for (on_cpu, count), group in groups.items()]
 
 
+def repeats(stage: Stage, survey: Survey, doubted: list[Subject]) -> list[Batch]:
+    """The submissions that measure again those of the doubted parts that belong to a stage."""
+    own = [subject for subject in doubted if subject.stage == stage]
+    if stage != "network":
+        return batches(stage, survey, dict.fromkeys(subject.part.nodes[0] for subject in own), [])
+    links = own[:MAX_PAIRS_MEASURED_AGAIN]
+    return [Batch(stage, list(link.part.nodes), link.part.on_cpu, len(link.ends[0].gpus)) for link in links]
+
+
 def _network_batches(survey: Survey, usable: dict[str, list[GpuView]], notes: list[str]) -> list[Batch]:
     """Pair nodes of one GPU model, and those that have no such partner with one another."""
     kinds: dict[str, tuple[Hashable, str | None]] = {}
@@ -93,9 +103,8 @@ def _network_batches(survey: Survey, usable: dict[str, list[GpuView]], notes: li
     groups: dict[Hashable, list[str]] = {}
     for name, kind in kinds.items():
         groups.setdefault(kind if sizes[kind] > 1 else kind[0], []).append(name)
-    alone = [group[0] for group in groups.values() if len(group) == 1]
-    if alone and len(usable) > 1:
-        notes.append(f"the network of {first_few(alone, MAX_NODES_NAMED)} was not tried: no like node can reach it")
+    if alone := [group[0] for group in groups.values() if len(group) == 1]:
+        notes.append(f"the network of {first_few(alone, MAX_NODES_NAMED)} was not tried: there was no like partner")
     return [
         Batch(
             "network",

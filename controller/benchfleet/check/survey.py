@@ -74,8 +74,10 @@ class Survey:
 
     def is_wanted(self, job: JobRecord) -> bool:
         """False for the job of a GPU that is out of use, which `each = "gpu"` makes all the same."""
-        subject = self.subjects.get(f"{job.params['node']}:{job.params['gpu']}") if "gpu" in job.params else None
-        return subject is None or not (subject.fault or subject.omission)
+        if "gpu" not in job.params:
+            return True
+        subject = self.subjects.get(f"{job.params['node']}:{job.params['gpu']}")
+        return subject is not None and not (subject.fault or subject.omission)
 
     def take(self, stage: Stage, job: JobRecord, why_not_run: str | None = None) -> None:
         """Note what a job has shown. If a part was measured before, the better figure stands."""
@@ -84,8 +86,8 @@ class Survey:
         whole = self._network_link(names, last.nodes if last else []) if len(names) > 1 else self.subjects[node.name]
         tested = [whole]
         if stage == "gpu" and node.gpus:
-            gpus = [job.params["gpu"]] if "gpu" in job.params else last.nodes[0].gpus if last else ()
-            tested = [self.subjects[f"{node.name}:{gpu}"] for gpu in gpus] or [whole]
+            usable = [gpu for gpu in self.gpus_of(node.name) if not (gpu.fault or gpu.omission)]
+            tested = [gpu for gpu in usable if job.params.get("gpu") in (None, str(gpu.part.gpus[0]))]
         wrong = False
         for metric in job.metrics:
             if metric.is_own and metric.value is not None and metric.name in (*METRICS, "wrong_values"):
@@ -102,18 +104,16 @@ class Survey:
         if job.state != "succeeded" and not wrong:
             for subject in tested:
                 self._note_job(subject, job)
-                self._note_failure(stage, subject, job, why_not_run)
+                self._note_failure(subject, job, why_not_run)
 
     def _note_job(self, subject: Subject, job: JobRecord) -> None:
         subject.part.jobs = sorted({*subject.part.jobs, job.id})
         subject.disturbances = job.attempts[-1].disturbances if job.attempts else []
 
-    def _note_failure(self, stage: Stage, subject: Subject, job: JobRecord, why_not_run: str | None) -> None:
+    def _note_failure(self, subject: Subject, job: JobRecord, why_not_run: str | None) -> None:
         diagnosis = job.attempts[-1].diagnosis if job.attempts and job.state == "failed" else None
         if diagnosis is None:
-            # A second measurement that could not be made leaves the first one standing.
-            if ("matmul" if stage == "gpu" else "all_reduce") not in subject.readings:
-                subject.omission = f"its job did not run: {why_not_run or (job.reason and job.reason.text)}"
+            subject.omission = f"its job did not run: {why_not_run or (job.reason and job.reason.text)}"
             return
         category, is_ready = diagnosis.category, any(metric.name == "ready" for metric in job.metrics)
         text = f"{diagnosis.evidence or 'no output'} ({category}, job {job.id})"
@@ -136,7 +136,7 @@ class Survey:
         gpus = tuple(sorted(int(gpu) for gpu in metric.labels.get("gpu", "").split(",") if gpu))
         if len(gpus) == 2:
             return self._subject("link", node, gpus, _link(node, *gpus))
-        return self.subjects[f"{node.name}:{gpus[0]}"] if gpus else None
+        return self.subjects.get(f"{node.name}:{gpus[0]}") if gpus else None
 
     def _network_link(self, names: list[str], ends: list[NodeShare]) -> Subject:
         on_cpu = is_on_cpu(self.nodes[names[0]])

@@ -18,7 +18,9 @@ from benchfleet.text.wording import counted, first_few
 MARGIN = 0.10
 """How far a GPU's own speed may lie below its yardstick. Sound cards of one model differ by several percent."""
 TRANSFER_MARGIN = 0.15
-CPU_MARGIN = 0.35
+CPU_MARGIN = 0.30
+CPU_TRANSFER_MARGIN = 0.45
+"""A CPU shares its caches and its memory with whatever else runs."""
 LEAST_RISE = 0.02
 """A remembered level is raised only by more than this, so that a steady fleet stores next to nothing."""
 MAX_PARTS_NAMED = 4
@@ -44,12 +46,13 @@ class Judgement:
         self._usual = {key: statistics.median_high(peers)[0] for key, peers in self._peers.items()}
         self._spans_nodes = {key for key, peers in self._peers.items() if len({nodes for _, nodes in peers}) > 1}
         self._blamed: dict[Subject, Blame] = {}
+        self._lagging: set[Subject] = set()
         self._blame_network()
         self._spared = set(self._failing_everywhere())
         """Parts that are not drained, as what is wrong with them is wrong everywhere."""
         for subject in self._subjects:
             self._judge(subject)
-        self.doubted = [one for one in self._subjects if self._parts[one].verdict == "slow" and one not in self._blamed]
+        self.doubted = [subject for subject in self._subjects if self._is_doubted(subject)]
         """The slow parts, which are worth measuring again."""
         within: dict[str, list[Subject]] = {name: [] for name in survey.nodes}
         for subject in self._subjects:
@@ -81,6 +84,10 @@ class Judgement:
         return {
             _key(subject, metric): subject.readings[metric].value for subject in sound for metric in subject.readings
         }
+
+    def _is_doubted(self, subject: Subject) -> bool:
+        """Whether its own figures make it slow. A node that is blamed for its links is measured again by those."""
+        return self._parts[subject].verdict == "slow" and (subject in self._lagging or subject in self._blamed)
 
     def _blame_network(self) -> None:
         groups: dict[str, list[Subject]] = {}
@@ -133,7 +140,8 @@ class Judgement:
             part.figures.append(
                 Figure(metric=metric, value=value, unit=unit, peers=peers, peer_median=usual, last=last)
             )
-            level = value
+            # One lucky figure must not become what the part is held to.
+            level = min(value, usual or value)
             if usual and value < usual * least:
                 complaints.append(_below(metric, value, usual, unit, "its peers'"))
                 # So it is still found slow when it is checked alone.
@@ -143,6 +151,8 @@ class Judgement:
                 is_like_peers &= (metric, kind) in self._spans_nodes
             if not subject.fault and level > (last or 0) * (1 + LEAST_RISE):
                 self.new_levels[key] = level
+        if complaints:
+            self._lagging.add(subject)
         if blame:
             part.verdict, part.reason = "failed" if subject.fault else "slow", f"{blame.place} is to blame"
         elif part.verdict in BAD:
@@ -202,7 +212,9 @@ def _gravest(parts: Iterable[Part]) -> Verdict:
 
 
 def _margin(subject: Subject, metric: str) -> float:
-    return CPU_MARGIN if subject.part.on_cpu else MARGIN if metric in ("matmul", "memory") else TRANSFER_MARGIN
+    if subject.part.on_cpu:
+        return CPU_MARGIN if metric == "matmul" else CPU_TRANSFER_MARGIN
+    return MARGIN if metric in ("matmul", "memory") else TRANSFER_MARGIN
 
 
 def _below(metric: str, value: float, yardstick: float, unit: str, whose: str) -> str:

@@ -28,7 +28,6 @@ LEVELS_NAME = "benchfleet-check"
 POLL_SECONDS = 0.2
 EXPLAIN_AFTER_SECONDS = 3.0
 CANCEL_SECONDS = 10.0
-MAX_PAIRS_MEASURED_AGAIN = 32
 STAGES: dict[Stage, str] = {
     "gpu": "matrix products and memory",
     "node": "copies and all-reduce within nodes",
@@ -66,8 +65,13 @@ class Checker:
         survey = Survey(plan.chosen_nodes(nodes, on, self.notes), bool(self.options["on_drained"]))
         levels = {} if accept else await self._levels()
         for stage, what in STAGES.items():
+            condemned = {part.name for part in Judgement(survey, levels).to_drain}
             await self._measure(survey, plan.batches(stage, survey, survey.nodes, self.notes), what)
-            await self._measure(survey, self._to_repeat(stage, survey, levels), "again, what was slow")
+            # One unlucky moment must condemn nothing. A CPU, which other programs share, gets a third try.
+            for is_third in (False, True):
+                doubted = [one for one in Judgement(survey, levels).doubted if condemned.isdisjoint(one.part.nodes)]
+                doubted = [one for one in doubted if not is_third or (one.part.on_cpu and not one.ends)]
+                await self._measure(survey, plan.repeats(stage, survey, doubted), "again what was slow")
         judgement = Judgement(survey, levels)
         changed = judgement.own_levels() if accept else judgement.new_levels
         signature = Signature(by=self.owner, at=timestamp(time.time()))
@@ -89,14 +93,6 @@ class Checker:
         async for acceptance in read_acceptances(self.channel, LEVELS_NAME):
             levels |= {key: level.value for key, level in acceptance.levels.items() if level.value}
         return levels
-
-    def _to_repeat(self, stage: Stage, survey: Survey, levels: Mapping[str, float]) -> list[Batch]:
-        """The jobs that measure a stage's slow parts again, so that one unlucky moment condemns nothing."""
-        doubted = [subject for subject in Judgement(survey, levels).doubted if subject.stage == stage]
-        if stage != "network":
-            return plan.batches(stage, survey, dict.fromkeys(subject.part.nodes[0] for subject in doubted), [])
-        pairs = doubted[:MAX_PAIRS_MEASURED_AGAIN]
-        return [Batch(stage, list(link.part.nodes), link.part.on_cpu, len(link.ends[0].gpus)) for link in pairs]
 
     async def _measure(self, survey: Survey, batches: list[Batch], what: str) -> None:
         if not batches:

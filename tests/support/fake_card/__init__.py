@@ -27,6 +27,7 @@ FLAWS = {
     "wrong_energy": "the energy counter runs at twice the power",
     "hides_strangers": "NVML's process list, unlike nvidia-smi's, is empty",
     "leaks": "a process's memory stays in use after its end",
+    "miscounts": "a matrix product is wrong",
     "odd_oom": "running out of memory is worded in an unknown way",
     "no_fault": "an illegal access goes unnoticed",
     "host_pids": "processes are listed by the ids of another PID namespace",

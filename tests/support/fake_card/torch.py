@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -110,3 +111,11 @@ def as_tensor(data, *, device):
 def mm(left, right):
     if not _context["busy"]:
         _declare(busy=True)
+
+
+# `benchfleet check`'s script needs real arithmetic, so here its output is stood in for as well.
+if Path(sys.argv[0]).name == "probe.py":
+    _figures = {"ready": 1, "matmul": 700, "memory": 2900, "to_gpu": 52, "from_gpu": 54}
+    for _name, _value in (_figures | {"wrong_values": int("miscounts" in _FLAWS)}).items():
+        print(f"::metric {_name} {_value} gpu={os.environ['BENCHFLEET_GPUS']}")
+    sys.exit()

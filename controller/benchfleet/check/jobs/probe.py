@@ -26,8 +26,8 @@ GPUS = [gpu for gpu in os.environ.get("BENCHFLEET_GPUS", "").split(",") if gpu]
 """The node's numbers for the job's GPUs. PyTorch counts them from 0."""
 ON_CPU = not GPUS or os.environ.get("CHECK_DEVICE") == "cpu"
 SIDE = 512 if ON_CPU else 4096
-BUFFER_BYTES = (16 if ON_CPU else 256) * 2**20
-SECONDS = 0.1 if ON_CPU else 0.5
+BUFFER_BYTES = (8 if ON_CPU else 256) * 2**20
+SECONDS = max(0.25 / (len(GPUS) or 1), 0.05) if ON_CPU else 0.5
 """How long one measurement lasts."""
 MATMUL_ROUNDS = 1 if ON_CPU else 6
 MAX_TERMS = 256
@@ -37,7 +37,7 @@ SIOCGIFADDR = 0x8915
 
 
 def report(name: str, value: float, unit: str = "", gpu: str = "") -> None:
-    print(f"::metric {name} {value:.6g} {unit} {'gpu=' + gpu if gpu else ''}", flush=True)
+    print(*filter(None, ["::metric", name, f"{value:.6g}", unit, gpu and f"gpu={gpu}"]), flush=True)
 
 
 def open_device(position: int) -> torch.device:
@@ -108,8 +108,9 @@ def measure_copy(source: torch.Tensor, target: torch.Tensor, seconds: float = SE
 
 
 def check_gpus() -> None:
+    words = random_words()
     for position, gpu in enumerate(GPUS or [""]):
-        device, words = open_device(position), random_words()
+        device = open_device(position)
         host = words.clone() if ON_CPU else words.pin_memory()
         first, second = (torch.zeros_like(words, device=device) for _ in range(2))
         report("ready", 1)
@@ -161,10 +162,14 @@ def join_ranks(rank: int, size: int) -> None:
     # Left to itself, gloo listens where the host's name resolves to, which other hosts often cannot reach.
     if interface := interface_towards(hosts[int(os.environ.get("NODE_RANK", 0)) - 1]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    port, options = int(os.environ.get("MASTER_PORT") or os.environ["BENCHFLEET_PORT"]), {}
-    if rank == 0 and interface == "lo" and torch.__version__ >= (2, 4):
-        options["master_listen_fd"] = socket.create_server((hosts[0], port)).detach()
-    store = dist.TCPStore(hosts[0], port, size, rank == 0, PATIENCE, **options)
+    if len(hosts) == 1:
+        store = dist.FileStore(os.path.join(os.environ["BENCHFLEET_SCRATCH"], "ranks"), size)
+    else:
+        port, options = int(os.environ["MASTER_PORT"]), {}
+        # The store would listen on every interface. Only its older backend takes a socket in every release.
+        if rank == 0 and interface == "lo" and tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 2):
+            options = {"master_listen_fd": socket.create_server((hosts[0], port)).detach(), "use_libuv": False}
+        store = dist.TCPStore(hosts[0], port, size, rank == 0, PATIENCE, **options)
     dist.init_process_group("gloo" if ON_CPU else "nccl", store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 
@@ -184,7 +189,7 @@ def check_all_reduce(position: int, ranks_per_node: int) -> None:
     dist.all_reduce(values)
     wrong = largest(int(torch.count_nonzero(values != pattern * (size * (size + 1) // 2))))
     values.zero_()
-    calls = rate(lambda: dist.all_reduce(values), [device], 4 * SECONDS, largest)
+    calls = rate(lambda: dist.all_reduce(values), [device], 0.4 if ON_CPU else 2, largest)
     if rank == 0:
         # The bus bandwidth of nccl-tests, which does not depend on the number of ranks.
         report("all_reduce", calls * BUFFER_BYTES * 2 * (size - 1) / size / 1e9, "GB/s")
