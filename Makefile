@@ -32,6 +32,10 @@ $(CURDIR)/.tools/torch/bin/python:
 	$(PYTHON) -m venv .tools/torch
 	.tools/torch/bin/pip install --quiet torch || { rm -rf .tools/torch; exit 1; }
 
+.PHONY: test-slurm
+test-slurm: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" TEST_PROGRAMS=ip:iproute2 sh scripts/with-test-tools.sh pytest -rs $(or $(TESTS),tests/slurm)
+
 clean:
 	rm -rf .venv .tools
 

@@ -9,7 +9,12 @@ from benchfleet.client.shell_variables import is_carried
 from tests.support.broker import Broker
 from tests.support.cluster import Cluster
 
-collect_ignore = ["vm", "browser", "check/with_pytorch"]  # `make test-vm`, `test-browser` and `test-check` name them.
+collect_ignore = [
+    "slurm",
+    "vm",
+    "browser",
+    "check/with_pytorch",
+]  # `make test-slurm`, `make test-vm`, `test-browser` and `test-check` name them.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

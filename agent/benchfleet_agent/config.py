@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from benchfleet_agent import slurm
 from benchfleet_agent.network import network_place
-from benchfleet_agent.until import parse_idle_time, seconds_until
+from benchfleet_agent.until import seconds_until
 from benchfleet_proto import __version__
 from benchfleet_proto.connection import server_urls, without_password
 from benchfleet_proto.credentials import Credentials, read_credentials
@@ -23,7 +23,7 @@ from benchfleet_proto.errors import InputError
 from benchfleet_proto.hosts import is_loopback
 from benchfleet_proto.settings import declare_settings, fill_settings
 from benchfleet_proto.subjects import check_node_name
-from benchfleet_proto.units import GIB, KIB, parse_size
+from benchfleet_proto.units import GIB, KIB, parse_idle_time, parse_size
 
 MAX_SLOTS = 4096
 MAX_LABELS = 256

@@ -5,6 +5,7 @@ import os
 from msgspec.structs import replace
 
 from benchfleet_agent.attempt import Record
+from benchfleet_agent.slurm import own_allocation
 from benchfleet_proto.hosts import EVERY_NODE, home_of
 from benchfleet_proto.messages import Assign
 from benchfleet_proto.spec import uses_submitters_folder
@@ -26,6 +27,11 @@ def why_missing(record: Record) -> str | None:
         os.stat(f"{origin.folder}/")
     except (FileNotFoundError, NotADirectoryError):
         if origin.home_of_folder == EVERY_NODE or origin.home_of_folder == home_of(origin.folder):
+            if own_allocation():
+                return (
+                    f"this compute node does not have the folder {origin.folder!r}, from which the job was submitted; "
+                    "submit it from a folder that the nodes share"
+                )
             return (
                 f"the folder {origin.folder!r}, from which the job was submitted, has been moved or deleted; "
                 "put it back and retry the job, or submit it again from the new place"

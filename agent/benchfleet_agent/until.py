@@ -1,4 +1,4 @@
-"""Reading the times that `--until` and `--idle-exit` take."""
+"""Reading the time that `--until` takes."""
 
 import contextlib
 import re
@@ -20,15 +20,6 @@ def seconds_until(text: str, now: datetime) -> float:
         raise InputError(f"--until is {text!r}, which has passed: it is {now:%Y-%m-%d %H:%M:%S} on this host")
     if seconds > MAX_SECONDS:
         raise InputError(f"--until is {text!r}, which is over ten years away; {_FORMS}")
-    return seconds
-
-
-def parse_idle_time(text: str) -> float:
-    """The seconds of `--idle-exit`, which are endless for `never`."""
-    if text.strip().lower() == "never":
-        return float("inf")
-    if not (seconds := parse_duration(text)):
-        raise InputError("--idle-exit is 0, so the agent would leave before any job came; give a span, or never")
     return seconds
 
 

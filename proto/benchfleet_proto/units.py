@@ -46,6 +46,15 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
+def parse_idle_time(text: str) -> float:
+    """The seconds of `--idle-exit`, which are endless for `never`."""
+    if text.strip().lower() == "never":
+        return float("inf")
+    if not (seconds := parse_duration(text)):
+        raise InputError("--idle-exit is 0, so the agent would leave before any job came; give a span, or never")
+    return seconds
+
+
 def parse_size(value: object) -> int:
     """Bytes from `40GB` (powers of 1000), or `40 GiB` and `40G` (powers of 1024)."""
     match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", _short_text(value, "size"))

@@ -3,8 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from benchfleet_agent.slurm import slurms_order
-from benchfleet_agent.until import parse_idle_time, seconds_until
+from benchfleet_agent.until import seconds_until
 from benchfleet_proto.errors import InputError
+from benchfleet_proto.units import parse_idle_time
 
 NOW = datetime(2030, 1, 31, 12, 0)
 IN_AN_HOUR = NOW.timestamp() + 3600

@@ -54,7 +54,7 @@ COMMANDS = {
         "usage": "add up GPU-hours, and those lost to failures, by owner, name or node",
         "dashboard": "serve a live page of the fleet, the queue, jobs and results",
         "topo": "show the links between a node's GPUs",
-        "add": "bring hosts into the cluster over ssh, or upgrade them",
+        "add": "bring in hosts over ssh, or allocations from Slurm",
         "remove": "take nodes out for good, once their jobs have ended",
         "check": "test each GPU, link and node against its peers and the last check",
         "drain": "give a node or a GPU no new jobs",
@@ -158,6 +158,7 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 
 def parse_arguments(name: str, arguments: list[str]) -> argparse.Namespace:
     parser = parser_of(name)
+    arguments = _with_values_attached(parser, arguments)
     if parser.get_default("takes_command") and "--" in arguments:
         # argparse would drop a second `--`, which belongs to the job's command.
         split = arguments.index("--")
@@ -168,6 +169,21 @@ def parse_arguments(name: str, arguments: list[str]) -> argparse.Namespace:
     else:
         args = parser.parse_intermixed_args(arguments)
     return args
+
+
+def _with_values_attached(parser: argparse.ArgumentParser, arguments: list[str]) -> list[str]:
+    """Join `--slurm --gres=gpu:8` into one word. argparse would take another program's flag for one of ours."""
+    joined: list[str] = []
+    for word in arguments:
+        if (
+            joined
+            and joined[-1] in (parser.get_default("take_flags") or ())
+            and word not in parser._option_string_actions
+        ):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _split_command(argv: list[str]) -> tuple[str, list[str]]:

@@ -105,6 +105,7 @@ class Client:
     drain = _blocking(AsyncClient.drain)
     resume = _blocking(AsyncClient.resume)
     add = _blocking(AsyncClient.add)
+    add_slurm = _blocking(AsyncClient.add_slurm)
     remove = _blocking(AsyncClient.remove)
     forget = _blocking(AsyncClient.forget)
     backup = _blocking(AsyncClient.backup)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from benchfleet.client.hosts.authority import Authority
     from benchfleet.client.hosts.reports import Added, Removed
     from benchfleet.client.subscribing import Consumer
+
+_NO_AUTHORITY = (
+    "a new node needs a login, which is made in the fleet's folder; run this on the host that has it, with --fleet DIR"
+)
 
 
 class FleetClient:
@@ -84,11 +88,30 @@ class FleetClient:
 
         async with self._managing(fleet, "add a host") as (client, authority):
             if authority is None:
-                raise InputError(
-                    "a new node needs a login, which is made in the fleet's folder; "
-                    "run this on the host that has it, with --fleet DIR"
-                )
+                raise InputError(_NO_AUTHORITY)
             return await add_hosts(client, authority, targets_of(hosts, all, authority), choices, on_host)
+
+    async def add_slurm(
+        self,
+        options: str | Sequence[str] = (),
+        count: int = 1,
+        *,
+        idle_exit: str | float = "10m",
+        agent_flags: Sequence[str] = (),
+        fleet: str | Path | None = None,
+        on_node: "Callable[[Added], None]" = lambda report: None,
+    ) -> "list[Added]":
+        """Start `count` agents as Slurm batch jobs, with these options for sbatch.
+
+        Returns once each has joined, has failed or is pending. If sbatch refuses, it raises `InputError`.
+        """
+        from benchfleet.client.slurm.allocations import Allocations, Wish
+
+        wish = Wish.checked(options, count, str(idle_exit), agent_flags)
+        async with self._managing(fleet, "add a node") as (client, authority):
+            if authority is None:
+                raise InputError(_NO_AUTHORITY)
+            return await Allocations(client, authority, self._notice).add(wish, on_node)
 
     async def remove(
         self,
@@ -171,6 +194,9 @@ class FleetClient:
             if not self._is_local:
                 await self._channel.check_is_admin(action)
             yield self, authority
+
+    async def _expect_gpus(self, expected: bool) -> None:
+        await self._channel.call(api.ExpectGpus(expected=expected), bool)
 
     async def _start_local_cluster(self) -> None:
         if self._is_local and not (self._local_is_up and self._channel.is_connected):

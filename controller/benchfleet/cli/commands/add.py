@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from benchfleet.cli.cluster import add_fleet_arguments, with_client
 from benchfleet.text.terminal import print_json, printable, say
 from benchfleet.text.wording import counted
+from benchfleet_proto.errors import InputError
+from benchfleet_proto.units import format_duration
 
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
@@ -17,6 +19,7 @@ EXAMPLES = [
     "benchfleet add gpu3 --fleet /etc/benchfleet/fleet",
     "benchfleet add big=ubuntu@10.0.0.5:2222 --full --agent-flags '--gpus 0,1 --label rack=a'",
     "benchfleet add --all                     # upgrade every host, under its running jobs",
+    "benchfleet add --slurm '-p gpu --gres=gpu:8 -t 4:00:00' --count 2",
 ]
 
 
@@ -29,11 +32,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the host's Python, 3.11 or later (default: from its PATH)")
     add("--dir", metavar="DIR", help="the host's folder for it all (default: ~/.local/state/benchfleet-agents)")
     add("--agent-flags", type=_words, metavar="FLAGS", help="for benchfleet-agent, such as '--gpus 0,1 --slots 4'")
+    add("--slurm", metavar="OPTIONS", help="in place of hosts, start agents as batch jobs with these options of sbatch")
+    add("--count", type=int, metavar="N", help="with --slurm: how many allocations (default: 1)")
+    add(
+        "--idle-exit", metavar="SPAN", help="with --slurm: how long a node stays without a job, or never (default: 10m)"
+    )
+    parser.set_defaults(take_flags=("--slurm", "--agent-flags"))
     add_fleet_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    return with_client(args, _work)
+    if args.slurm is None:
+        if args.count is not None or args.idle_exit is not None:
+            raise InputError("--count and --idle-exit go with --slurm")
+        return with_client(args, _work)
+    if args.hosts:
+        raise InputError(f"--slurm takes no host, such as {args.hosts[0]!r}; quote all of sbatch's options as one word")
+    if given := [name for name in ("all", "full", "tunnel", "python", "dir") if getattr(args, name)]:
+        raise InputError(f"--{given[0]} is for hosts that are added over ssh, and not for --slurm")
+    return with_client(args, _work_with_slurm)
 
 
 def _words(text: str) -> list[str]:
@@ -55,13 +72,31 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         folder=args.dir,
         agent_flags=args.agent_flags,
     )
+    return _status(reports, "host")
+
+
+async def _work_with_slurm(client: "AsyncClient", args: argparse.Namespace) -> int:
+    given = {
+        name: value for name in ("count", "idle_exit", "agent_flags") if (value := getattr(args, name)) is not None
+    }
+    reports = await client.add_slurm(args.slurm, fleet=args.fleet, on_node=print_json if args.json else _print, **given)
+    return _status(reports, "allocation")
+
+
+def _status(reports: "list[Added]", kind: str) -> int:
     if failed := [report for report in reports if not report.ok]:
-        say(f"benchfleet: {len(failed)} of {counted(len(reports), 'host')} failed")
+        say(f"benchfleet: {len(failed)} of {counted(len(reports), kind)} failed")
     return 1 if failed else 0
 
 
 def _print(report: "Added") -> None:
-    if report.ok:
+    if report.pending:
+        text = f"pending ({report.pending}); it joins when Slurm starts it"
+    elif report.ok and report.allocation:
+        left = "" if report.seconds_left is None else f", leaves in {format_duration(report.seconds_left)}"
+        text = f"{report.state} ({counted(report.gpus, 'GPU')} on {report.host}{left})"
+        text = text if report.state else "it has joined, and has already left"
+    elif report.ok:
         details = [counted(report.gpus, "GPU"), "user unit" if report.user_unit else "detached"]
         details += ["through a tunnel"] * report.tunnel + ["upgraded"] * report.upgraded
         text = f"{report.state} ({', '.join(details)})"

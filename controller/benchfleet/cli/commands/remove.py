@@ -15,7 +15,9 @@ EXAMPLES = ["benchfleet remove gpu1", "benchfleet remove gpu1 gpu2 --now", "benc
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("nodes", nargs="+", metavar="NODE", help="a node, however it was added")
+    parser.add_argument(
+        "nodes", nargs="+", metavar="NODE", help="a node, however it was added, or a pattern such as 'slurm-*'"
+    )
     parser.add_argument("--now", action="store_true", help="move its running jobs elsewhere, rather than wait for them")
     add_fleet_arguments(parser)
 

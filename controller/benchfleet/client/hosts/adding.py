@@ -61,8 +61,7 @@ async def add_hosts(
     choices: Choices,
     on_host: Callable[[Added], None],
 ) -> list[Added]:
-    if ours := [flag for flag in choices.get("agent_flags") or () if flag.partition("=")[0] in _OURS]:
-        raise InputError(f"the agent's flags cannot hold {ours[0]}; to name a node, write NAME=HOST")
+    check_agent_flags(choices.get("agent_flags") or ())
     earlier = read_members(authority.folder).nodes
     wanted = {target.node: _chosen(target, earlier.get(target.node), choices) for target in targets}
     had_logins = set(authority.logins())
@@ -86,6 +85,11 @@ async def add_hosts(
         await asyncio.to_thread(supervise, authority.folder, authority.servers)
         if unused := wanted.keys() - had_logins - read_members(authority.folder).nodes.keys():
             await authority.revoke(list(unused))
+
+
+def check_agent_flags(flags: Sequence[str]) -> None:
+    if ours := [flag for flag in flags if flag.partition("=")[0] in _OURS]:
+        raise InputError(f"the agent's flags cannot hold {ours[0]}; to name a node, write NAME=HOST")
 
 
 def _chosen(target: Target, earlier: Member | None, choices: Choices) -> Member:

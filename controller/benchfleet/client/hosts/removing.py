@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 
 from benchfleet.client.hosts.authority import Authority, LocalAuthority, NotInForce
 from benchfleet.client.hosts.destinations import split_names
 from benchfleet.client.hosts.reports import Removed
 from benchfleet.client.hosts.roster import FleetCalls, Roster
 from benchfleet.client.hosts.session import open_session
+from benchfleet.client.slurm.allocations import Allocations
+from benchfleet.client.slurm.folder import PREFIX
 from benchfleet.local.members import Member, editing_members, read_members
 from benchfleet.local.ssh import Prompts
 from benchfleet.local.tunnels import Tunnel, supervise
@@ -33,14 +36,16 @@ class Remover:
         self._logins = set(authority.logins() if authority else ())
         plan = authority.local.plan() if isinstance(authority, LocalAuthority) else None
         self._own = set(plan.hosts if plan else ())
+        self._allocations = Allocations(client, authority, notice) if authority else None
+        self._in_slurm = set(self._allocations.nodes() if self._allocations else ())
         self._to_revoke: list[str] = []
         self._revoking = asyncio.Lock()
         self._not_revoked: dict[str, str] = {}
 
     async def remove(self, names: Sequence[str], now: bool, on_node: Callable[[Removed], None]) -> list[Removed]:
         present = await self._roster.look()
-        known = {*present, *self._members, *self._logins, *self._own}
-        nodes = list(dict.fromkeys(self._node_named(name, known) for name in split_names(names)))
+        known = {*present, *self._members, *self._logins, *self._own, *self._in_slurm}
+        nodes = list(dict.fromkeys(node for name in split_names(names) for node in self._nodes_like(name, known)))
         # All at first, or the jobs of one would be given to another.
         for node in filter(present.__contains__, nodes):
             with contextlib.suppress(InputError):  # It has just left by itself.
@@ -54,17 +59,24 @@ class Remover:
 
         tasks = [asyncio.create_task(remove_one(node)) for node in nodes]
         try:
-            return await asyncio.gather(*tasks)
+            reports = await asyncio.gather(*tasks)
+            if self._allocations:
+                await self._allocations.clear_up_after(nodes)
+            return reports
         finally:
             await stop_tasks(*tasks)
             if self._authority:
                 await asyncio.to_thread(supervise, self._authority.folder, self._authority.servers)
 
+    def _nodes_like(self, name: str, known: set[str]) -> list[str]:
+        matching = sorted(node for node in known if fnmatchcase(node, name))
+        return matching or [self._node_named(name, known)]
+
     def _node_named(self, name: str, known: set[str]) -> str:
         """The node that has this name, in any letter case, or that was added with this destination."""
         if name in known:
             return name
-        alike = {node for node in known if node.lower() == name.lower()}
+        alike = {node for node in known if node.lower() in (name.lower(), PREFIX + name)}
         alike |= {node for node, member in self._members.items() if member.destination in (name, f"ssh://{name}")}
         if len(alike) == 1:
             return alike.pop()
@@ -87,6 +99,9 @@ class Remover:
         notes = []
         if member := self._members.get(node):
             notes += await self._uninstall(node, member)
+        elif self._allocations and node in self._in_slurm:
+            async with self._turns:
+                notes += await self._allocations.cancel(node)
         elif node in self._own:
             notes.append("`benchfleet up --reset` brings this host's own node back")
         elif view:

@@ -8,7 +8,7 @@ from benchfleet_proto.api import IdRange, NodeState
 class Added(Struct, frozen=True, kw_only=True):
     node: str
     host: str
-    """The ssh destination."""
+    """The ssh destination, or the host on which Slurm runs the allocation."""
     ok: bool
     error: str | None = None
     """Why it failed, and what to do."""
@@ -21,6 +21,11 @@ class Added(Struct, frozen=True, kw_only=True):
     """True if systemd runs the agent, and so starts it after a boot. Otherwise it is a detached process."""
     folder: str | None = None
     """The folder on the host that holds the agent's log, settings and state."""
+    allocation: str | None = None
+    """The id of its Slurm job."""
+    pending: str | None = None
+    """Why Slurm has not started it yet."""
+    seconds_left: float | None = None
     notes: list[str] = []
 
 

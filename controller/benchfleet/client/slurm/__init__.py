@@ -1,0 +1,1 @@
+"""Starting agents as Slurm batch jobs, from a host on which `sbatch` works."""

@@ -1,0 +1,54 @@
+"""However Slurm ends an allocation, its job runs again elsewhere, though it has one attempt and exits with 0."""
+
+import os
+
+import pytest
+
+from tests.support.waiting import until
+
+ONCE_SLOW = """if [ "$BENCHFLEET_ATTEMPT" = 1 ]; then trap 'exit 0' TERM; echo $$ > pid; sleep 600 & wait; fi"""
+
+
+def cancel(slurm, allocation):
+    slurm.run("scancel", allocation)
+
+
+def preempt(slurm, allocation):
+    slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true")
+
+
+def signal_only_the_script(slurm, allocation):
+    slurm.run("scancel", "--batch", "--signal=USR1", allocation)
+
+
+def kill(slurm, allocation):
+    slurm.run("scancel", "--full", "--signal=KILL", allocation)
+
+
+def let_the_time_run_out(slurm, allocation):
+    pass
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize(
+    ("slurm", "end"),
+    [
+        *(("pgid", end) for end in (cancel, signal_only_the_script, kill)),
+        *(("linuxproc", end) for end in (cancel, preempt, let_the_time_run_out)),
+    ],
+    indirect=["slurm"],
+)
+def test_a_job_that_is_cut_off_moves_at_no_cost(fleet, slurm, end, tmp_path):
+    (first,) = fleet.lines("add", "--slurm", "--gres=gpu:1 --time=1")
+    (job,) = fleet.lines("submit", "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
+    pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    end(slurm, first["allocation"])
+    until(lambda: not slurm.jobs() and not os.path.exists(f"/proc/{pid}"), 100)
+    if end is kill:
+        until(lambda: not fleet.allocations(), 60)
+    assert fleet.allocations() == {}
+    (second,) = fleet.lines("add", "--slurm", "--gres=gpu:1")
+    fleet("wait", job["submission"])
+    (record,) = fleet.lines("show", job["submission"])
+    assert [attempt["nodes"][0]["node"] for attempt in record["attempts"]] == [first["node"], second["node"]]
+    assert record["attempts"][0]["decision"]["code"] == "node_left"
