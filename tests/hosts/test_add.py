@@ -99,6 +99,9 @@ def test_a_running_local_cluster_takes_in_hosts_upgrades_them_and_lets_them_go(s
         refused = lines_of(capsys, "add", "two", "--agent-flags=--slots=0", status=1)
         assert "--slots is 0" in refused["two"]["error"]
         assert before.is_running()
+        refused = lines_of(capsys, "add", "two", "--agent-flags=--simulate=nonsense", status=1)
+        assert "nonsense" in refused["two"]["error"]
+        (before,) = sshd.processes("--node=two")
         again = lines_of(capsys, "add", "two", "--agent-flags", "--label 'rack=a $b'")["two"]
         assert again["upgraded"]
         assert again["host"] == added["two"]["host"]

@@ -38,7 +38,8 @@ async def _keep_open(folder: Path, node: str, member: Member, servers: Sequence[
             if str(error) != last_complaint:
                 log.warning("tunnel_trouble", node=node, cause=(last_complaint := str(error)))
             is_refused = isinstance(error, SshError) and error.needs_a_person
-            pause = min(pause * 2, REFUSED_RETRY_SECONDS if is_refused else LONGEST_RETRY_SECONDS)
+            # The pause grows slowly, as the node's jobs are saved only if it is back before it counts as lost.
+            pause = min(pause * 4, REFUSED_RETRY_SECONDS) if is_refused else min(pause * 1.1, LONGEST_RETRY_SECONDS)
         await asyncio.sleep(pause)
 
 

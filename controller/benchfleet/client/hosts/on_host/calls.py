@@ -99,9 +99,17 @@ class Host:
             # Before the agent that runs is stopped, so that a bad setting costs nothing.
             if not _run([python, "-I", "-c", _CHECK_SETTINGS, *flags], "its agent's settings are wrong") and address:
                 flags.append(f"--address={address}")
-            logged = service.log.stat().st_size if service.log.exists() else 0
-            is_unit = service.start([python, *_AGENT, *flags])
-            _await_connection(service, logged if logged <= service.log.stat().st_size else 0)
+            command, record = [python, *_AGENT, *flags], folder / "command.json"
+            earlier = json.loads(record.read_bytes()) if record.exists() and service.is_running() else None
+            try:
+                is_unit = _start(service, command)
+            except BenchfleetError as error:
+                if not earlier:
+                    raise
+                # Its jobs would be given up if the node stayed silent.
+                _start(service, earlier)
+                raise BenchfleetError(f"{error}; the earlier agent runs again") from error
+            write_private(record, json.dumps(command))
             release(self.root, folder, keep=name)
         return is_unit
 
@@ -162,10 +170,13 @@ def _run(command: list[str], failure: str) -> str:
     return result.stdout.strip()
 
 
-def _await_connection(service: Service, offset: int) -> None:
+def _start(service: Service, command: list[str]) -> bool:
+    """Start the agent, and follow its log until it has connected. Returns True if it is a user unit."""
+    logged = service.log.stat().st_size if service.log.exists() else 0
+    is_unit = service.start(command)
     deadline, text = time.monotonic() + CONNECT_SECONDS, ""
     with service.log.open(errors="replace") as log:
-        log.seek(offset)
+        log.seek(logged if logged <= service.log.stat().st_size else 0)
         while True:
             is_running = service.is_running()
             text += log.read()
@@ -173,7 +184,7 @@ def _await_connection(service: Service, offset: int) -> None:
                 raise BenchfleetError(f"its agent did not start: {_last_words(text)}")
             # The agent that was replaced may have logged a connection too, before the new one's start.
             if '"connected"' in text.partition('"started"')[2]:
-                return
+                return is_unit
             if time.monotonic() > deadline:
                 raise BenchfleetError(f"its agent has not connected after {CONNECT_SECONDS} s: {_last_words(text)}")
             time.sleep(POLL_SECONDS)
