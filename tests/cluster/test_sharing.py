@@ -62,7 +62,7 @@ def test_a_sweep_is_paused_changed_and_announced_across_a_restart(cluster, hook,
     client.run(job, resume=True)
     until(lambda: len(got) == 4)
     assert list(map(counts, got[:2])) == [(1, 4, 1, 1, None, None), (7, 2, 0, 0, None, 1)]
-    assert list(map(counts, got[2:])) == [(9, 4, 0, 0, 2, None), (13, 0, 0, 0, 6, None)]
+    assert list(map(counts, got[2:])) == [(9, 6, 0, 0, 2, None), (13, 6, 0, 0, 6, None)]
     assert "hunter2" not in controller.log
 
 

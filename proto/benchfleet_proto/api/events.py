@@ -26,7 +26,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     failed: int | None = None
     cancelled: int | None = None
     reused: int | None = None
-    """How many earlier jobs stand for cells of a resumed sweep. They are not in `count`."""
+    """How many of the jobs that are counted are earlier ones, which a resumed sweep has reused."""
     sweep: int | None = None
     """If the submission is one of retries: the sweep that they belong to."""
     jobs: list[tuple[int, int]] | None = None

@@ -35,6 +35,8 @@ class SweepProgress(Struct, frozen=True, kw_only=True):
     submitted_at: str
     queued: int
     running: int
+    paused: int = 0
+    """How many of the queued jobs are paused."""
     ended: int
     outcomes: dict[JobState, int]
     """Ended jobs by state. They add up to less than `ended` while earlier results are still being counted."""

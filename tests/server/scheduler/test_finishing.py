@@ -1,7 +1,9 @@
 """`submission.finished`, and the submission's size in its records."""
 
 import pytest
+from msgspec.structs import replace
 
+from benchfleet.server.scheduler import facts
 from tests.support.bench import Bench
 
 
@@ -53,3 +55,20 @@ def test_a_trial_is_not_announced():
     bench.end(trial)
     bench.end(trial + 1)
     assert bench.record(trial).submission_size is None and finishes(bench) == []
+
+
+@pytest.mark.parametrize("from_snapshot", [False, True])
+@pytest.mark.parametrize("own", [0, 1])
+def test_a_resumed_sweep_waits_for_the_jobs_that_it_reuses_and_counts_them(own, from_snapshot):
+    bench = Bench(a="pcie-4")
+    bench.submit(repeat=2)
+    bench.end(1)
+    first = next(fact for fact in bench.journal if isinstance(fact, facts.Submitted))
+    bench.core.submit(replace(first, id=3, count=own, key="again", reused=[(1, 2)], reused_outcomes={"succeeded": 1}))
+    bench.flush()
+    for job in [3] * own:
+        bench.end(job)
+    assert finishes(bench) == []
+    take_over(bench, from_snapshot)
+    bench.end(2, "user_error")
+    assert finishes(bench) == [(1, 1, 1, 0), (3, 1 + own, 1, 0)]

@@ -3,7 +3,7 @@
 from benchfleet.server.scheduler import changes
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.facts import Submitted
-from benchfleet.server.scheduler.finishing import experiment_key
+from benchfleet.server.scheduler.finishes import experiment_key
 from benchfleet.server.store.history import History, words_of
 from benchfleet.text import ranges
 from benchfleet_proto import api

@@ -7,7 +7,7 @@ from benchfleet.jobfile.validate import refuse_visibility_variables
 from benchfleet.server.scheduler import changes, matching, submissions, visibility
 from benchfleet.server.scheduler.context import Context
 from benchfleet.server.scheduler.facts import Ending, Finished, Submitted
-from benchfleet.server.scheduler.finishing import experiment_key
+from benchfleet.server.scheduler.finishes import experiment_key
 from benchfleet.server.scheduler.needs import need_of
 from benchfleet.server.scheduler.views import JobViews
 from benchfleet.server.store.history import History

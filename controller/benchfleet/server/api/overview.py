@@ -1,12 +1,14 @@
 """The queue and the sweeps at a glance. The work for an answer does not grow with the number of jobs."""
 
 import heapq
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import islice
 
 from benchfleet.server.api.tally import Tally
 from benchfleet.server.scheduler.facts import Submitted
+from benchfleet.server.scheduler.jobs import Submission
+from benchfleet.server.scheduler.lineup import turn_of
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.scheduler.views import JobViews
 from benchfleet.server.store.history import History
@@ -115,7 +117,9 @@ class Overviews:
     def _first_lines(self) -> list[api.QueueLine]:
         views = JobViews(self._state)
         first = heapq.nsmallest(
-            MAX_LINES, self._state.queue.lines.values(), key=lambda line: (-line.party.priority, line.head.id)
+            MAX_LINES,
+            self._state.queue.lines.values(),
+            key=lambda line: (bool(line.paused), turn_of(self._state.fleet, line), line.head.id),
         )
         return [
             api.QueueLine(
@@ -131,13 +135,16 @@ class Overviews:
 
     def _progress_of(self, sweeps: Iterable[Submitted]) -> list[api.SweepProgress]:
         allowance, found = MAX_RECORDS_READ, []
+        paused: Counter[Submission | None] = Counter()
+        for line in self._state.queue.lines.values():
+            paused[line.paused] += len(line.jobs)
         for sweep in sweeps:
             tally = self._tally(sweep)
             allowance -= tally.catch_up(self._index, allowance)
-            found.append(self._progress(sweep, tally))
+            found.append(self._progress(sweep, tally, paused))
         return found
 
-    def _progress(self, sweep: Submitted, tally: Tally) -> api.SweepProgress:
+    def _progress(self, sweep: Submitted, tally: Tally, paused: Counter[Submission | None]) -> api.SweepProgress:
         family = self._state.families.get(sweep.family or sweep.id)
         members = family.members if family else ()
         live = [member for member in members if (member.submitted.sweep or member.submitted.id) == sweep.id]
@@ -152,6 +159,7 @@ class Overviews:
             submitted_at=sweep.at,
             queued=unfinished - running,
             running=running,
+            paused=sum(paused[member] for member in live),
             # `precision` sets ids aside for repeats that may never be needed.
             ended=sum(outcomes.values()) if sweep.spec.precision else len(tally) - unfinished,
             outcomes=outcomes,

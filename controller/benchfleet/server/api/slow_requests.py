@@ -22,6 +22,7 @@ from benchfleet.server.gate import Gate
 from benchfleet.server.scheduler.submissions import check_room
 from benchfleet.server.store import acceptances
 from benchfleet.server.store.history import History
+from benchfleet.server.store.outcomes import count_ended
 from benchfleet.text import ranges
 from benchfleet_proto import api
 from benchfleet_proto.connection import BUS_ERRORS, Connection
@@ -121,6 +122,7 @@ class SlowRequests:
         self._gate.touch()
         search = Resumption(self._state, self._index, self._history, self.questions, self._requests.draft(request))
         submitted = await search.remainder(request.rerun)
+        submitted = replace(submitted, reused_outcomes=await count_ended(self._history, submitted.reused))
         self._gate.touch()
         receipt = self._requests.accept(replace(submitted, id=self._state.next_id), request.dry_run)
         return replace(receipt, notes=search.notes() + receipt.notes)

@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 import msgspec
 
 from benchfleet.server.store.index import Index
+from benchfleet.server.store.outcomes import state_of
 from benchfleet.text import ranges
 from benchfleet_proto.api import IdRange
 from benchfleet_proto.record import FINAL_STATES, JobState
@@ -13,13 +14,6 @@ from benchfleet_proto.record import FINAL_STATES, JobState
 MAX_FAILURES_NAMED = 5
 
 _CODES = {state: code for code, state in enumerate(FINAL_STATES, 1)}
-
-
-class _Outcome(msgspec.Struct):
-    state: JobState
-
-
-_decode_outcome = msgspec.json.Decoder(_Outcome).decode
 
 
 class Tally:
@@ -61,7 +55,7 @@ class Tally:
         rows = list(islice((row for first, last in self._unread for row in index.between(first, last)), allowance))
         for job, body in rows:
             try:
-                self.note(job, _decode_outcome(body).state)
+                self.note(job, state_of(body))
             except msgspec.MsgspecError:
                 continue
         rest = self._unread if len(rows) == allowance else []

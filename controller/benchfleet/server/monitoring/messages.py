@@ -40,9 +40,10 @@ def digest_of(events: Sequence[Event]) -> bytes:
 
 
 def _finished_text(event: Event) -> str:
-    counts = [f"{count} {state}" for state in (*FINAL_STATES, "reused") if (count := getattr(event, state))]
+    counts = [f"{count} {state}" for state in FINAL_STATES if (count := getattr(event, state))]
+    reused = f" ({event.reused} reused)" if event.reused else ""
     what = f"a retry in {event.name} @{event.sweep}" if event.sweep else f"{event.name} @{event.submission}"
-    return f"{what} of {event.owner} has finished: {', '.join(counts) or 'nothing ran'}"
+    return f"{what} of {event.owner} has finished: {', '.join(counts) or 'nothing ran'}{reused}"
 
 
 def _hardware(event: Event) -> str:

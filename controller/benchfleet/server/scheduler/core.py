@@ -12,7 +12,6 @@ from benchfleet.server.scheduler import (
     changes,
     departures,
     facts,
-    finishing,
     held_retries,
     reconciler,
     setups,
@@ -47,7 +46,8 @@ class Core:
     ) -> None:
         self.state = state
         state.fleet.holdings.cap = max_gpus_per_owner
-        finishing.forget_announced(state)
+        # The term that stored their last results has announced them.
+        list(state.finishes.take_due(state.results.stored))
         self.context = Context(state, chance, result_words)
         self.liveness = Liveness(self.context, judge, cluster, node_timeout)
         self._judge = judge
@@ -76,7 +76,7 @@ class Core:
             self._plan()
         if self.state.to_review:
             held_retries.review(self.context)
-        finishing.announce_due(self.context)
+        submissions.announce_finished(self.context)
         effects, self.context.effects = self.context.effects, Effects()
         return effects
 

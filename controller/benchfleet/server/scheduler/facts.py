@@ -104,6 +104,8 @@ class Submitted(_Fact, frozen=True, kw_only=True):
     skipped: list[IdRange] = []
     """Positions that make no job, because `reused` jobs answer for them."""
     reused: list[IdRange] = []
+    reused_outcomes: dict[JobState, int] | None = None
+    """Of a resumed sweep: how those of the reused jobs had ended that had."""
     bound: dict[str, str] = {}
     """The node that each `same_node` group is on already."""
     samples: dict[str, Samples] = {}
@@ -261,6 +263,8 @@ class Finished(_Fact, frozen=True, kw_only=True):
     outcomes: dict[JobState, int]
     after_result: int
     """The number of the result that must be in its stream first."""
+    awaited: list[IdRange] = []
+    """Of a resumed sweep: the reused jobs that have yet to end, and its own id while any of its own have."""
     reused: int = 0
     sweep: int | None = None
     key: str | None = None

@@ -46,7 +46,7 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
             bound=submission.family.bound,
             spare=ranges.ranges_of(job.id for job in submission.spare_jobs()),
             follows=submission.follows,
-            outcomes=submission.outcomes if submission.is_counted else None,
+            outcomes=dict(submission.outcomes) if submission.is_counted else None,
             digests=submission.family.digests,
             samples={key: cell.samples for key, cell in submission.cells.items()},
         )
@@ -65,6 +65,6 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
     yield from (setup.setup for setup in state.workspaces.setups.values() if setup.setup)
     yield from state.cooldowns
     yield from state.sweep_changes.values()
-    yield from state.finishes
+    yield from state.finishes.as_facts()
     yield from (facts.Unpublished(submitted=submitted) for submitted in state.specs.items)
     yield from (facts.Unpublished(result=result) for result in state.results.items)

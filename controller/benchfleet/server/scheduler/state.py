@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from benchfleet.server.scheduler import changing, facts
 from benchfleet.server.scheduler.expansion import jobs_of, same_node_group
+from benchfleet.server.scheduler.finishes import Finishes
 from benchfleet.server.scheduler.fleet import Fleet, Tenant
 from benchfleet.server.scheduler.jobs import Attempt, Cell, Family, Job, Submission
 from benchfleet.server.scheduler.needs import Need, Needs
@@ -23,7 +24,7 @@ from benchfleet.server.scheduler.workspaces import Workspaces
 from benchfleet.text import ranges
 from benchfleet_proto.api import IdRange
 from benchfleet_proto.messages import Exit
-from benchfleet_proto.record import JobRecord, JobState
+from benchfleet_proto.record import JobRecord
 
 MAX_REMEMBERED_KEYS = 20_000
 """How many idempotency keys are kept: a minute's worth, the time a client repeats itself, at 300 a second."""
@@ -74,7 +75,7 @@ class State:
         self.claimed: dict[str, None] = {}
         self.results: Backlog[JobRecord] = Backlog()
         self.specs: Backlog[facts.Submitted] = Backlog()
-        self.finishes: deque[facts.Finished] = deque()
+        self.finishes = Finishes()
         self.sweep_changes: dict[int, facts.SweepChanged] = {}
         self.ended_since_snapshot = 0
         self.overdue: list[Job] = []
@@ -122,12 +123,12 @@ class State:
                 _remember(self.keys, fact.key, fact.id, MAX_REMEMBERED_KEYS)
                 self.specs.items.append(fact)
                 self._expand(fact, None)
-                if not (fact.count or fact.experiment):  # Every cell of a resumed sweep was reused.
-                    self._note_finish(fact, {})
+                if fact.reused:
+                    self.finishes.note_submitted(fact, self.jobs_in(fact.reused), self.results.decided)
             case facts.JobsChanged() | facts.LimitChanged() | facts.SweepChanged():
                 changing.apply(self, fact)
             case facts.Finished():
-                self.finishes.append(fact)
+                self.finishes.add(fact)
                 if fact.key:
                     _remember(self.keys, fact.key, fact.submission, MAX_REMEMBERED_KEYS)
             case facts.RepeatAdded():
@@ -440,20 +441,7 @@ class State:
         job.submission.outcomes[ending.state] += 1
         self.ended_since_snapshot += 1
         self.results.items.append(job.result(ending))
-        if not (job.submission.unfinished or job.submission.submitted.launches):
-            self._note_finish(job.submission.submitted, job.submission.outcomes)
-
-    def _note_finish(self, submitted: facts.Submitted, outcomes: dict[JobState, int]) -> None:
-        finish = facts.Finished(
-            submission=submitted.id,
-            name=submitted.spec.name,
-            owner=submitted.origin.owner,
-            outcomes=outcomes,
-            after_result=self.results.decided,
-            reused=ranges.count(submitted.reused),
-            sweep=submitted.sweep,
-        )
-        self.finishes.append(finish)
+        self.finishes.note_ended(job, ending.state, self.results.decided)
 
     def _change_hold(self, fact: facts.HoldChanged) -> None:
         node = self.fleet.nodes[fact.node]

@@ -17,7 +17,7 @@ from benchfleet.text import ranges
 from benchfleet_proto.api import IdRange
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.matrix import cells
-from benchfleet_proto.record import Reason
+from benchfleet_proto.record import FINAL_STATES, Reason
 from benchfleet_proto.spec import MAX_JOBS_PER_SUBMISSION, MAX_WORKSPACES_PER_SUBMISSION, JobSpec, Origin, Params
 from benchfleet_proto.units import format_duration
 from benchfleet_proto.workspaces import commit_of, has_workspace
@@ -118,6 +118,20 @@ def accept(context: Context, submitted: facts.Submitted) -> None:
         for need, jobs in by_need.items():
             if problem := pins.unfit(context.state.fleet, need, submitted.spec.resources.each):
                 end_waiting(context, jobs, facts.Ending("failed", context.time, Reason("does_not_fit", problem)))
+
+
+def announce_finished(context: Context) -> None:
+    for finish in context.state.finishes.take_due(context.state.results.stored):
+        context.announce(
+            "submission.finished",
+            submission=finish.submission,
+            name=finish.name,
+            owner=finish.owner,
+            count=sum(finish.outcomes.values()),
+            reused=finish.reused or None,
+            sweep=finish.sweep,
+            **{outcome: finish.outcomes.get(outcome, 0) for outcome in FINAL_STATES},
+        )
 
 
 def warnings(state: State, submitted: facts.Submitted) -> list[str]:

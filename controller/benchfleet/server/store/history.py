@@ -111,6 +111,9 @@ class History:
             submitted = found
         return submitted
 
+    def is_live(self, job: int) -> bool:
+        return job in self._state.jobs
+
     def result(self, job: int) -> JobRecord | None:
         unpublished = (record for record in self._state.results.items if record.id == job)
         return self._index.record(job) or next(unpublished, None)

@@ -1,15 +1,18 @@
 """The part of a finished job's record that resuming and retrying go by. It is quicker to read than the whole."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from benchfleet.plumbing.tasks import in_batches
 from benchfleet.server.store.history import History
 from benchfleet.text import ranges
+from benchfleet_proto.api import IdRange
 from benchfleet_proto.images import DIGEST
 from benchfleet_proto.messages import LostRank
-from benchfleet_proto.record import FINAL_STATES, Diagnosis, Input, Metric, NodeShare, Reason, Reparsed
+from benchfleet_proto.record import FINAL_STATES, Diagnosis, Input, JobState, Metric, NodeShare, Reason, Reparsed
 from benchfleet_proto.spec import MetricPattern, Params
 
 
@@ -74,3 +77,24 @@ def outcomes_of(history: History, jobs: Iterable[int]) -> dict[int, Outcome]:
     """The outcome of each of these jobs that has ended."""
     found = ((job, _decode(body)) for job, body in history.records(ranges.ranges_of(jobs)))
     return {job: outcome for job, outcome in found if outcome.state in FINAL_STATES}
+
+
+class _Standing(msgspec.Struct):
+    state: JobState
+
+
+_decode_standing = msgspec.json.Decoder(_Standing).decode
+
+
+def state_of(record: bytes) -> JobState:
+    return _decode_standing(record).state
+
+
+async def count_ended(history: History, jobs: Sequence[IdRange]) -> dict[JobState, int]:
+    """How many of the jobs have ended in each state, at the moment when it returns."""
+    states: dict[int, JobState] = {}
+    async for batch in in_batches(ranges.ids_in(jobs)):
+        states |= {job: state_of(body) for job, body in history.records(ranges.ranges_of(batch))}
+    ended_since = (job for job, state in states.items() if state not in FINAL_STATES and not history.is_live(job))
+    states |= {job: state_of(body) for job, body in history.records(ranges.ranges_of(ended_since))}
+    return Counter(state for state in states.values() if state in FINAL_STATES)

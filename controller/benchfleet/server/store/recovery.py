@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
 import structlog
 from nats.aio.client import Client
 
@@ -13,19 +12,13 @@ from benchfleet.server.scheduler.snapshot import snapshot
 from benchfleet.server.scheduler.state import State
 from benchfleet.server.store.index import Index, pack_submission
 from benchfleet.server.store.journal import Journal
+from benchfleet.server.store.outcomes import state_of
 from benchfleet.server.store.publisher import Publisher
 from benchfleet.server.store.record_size import encode_record
 from benchfleet_proto import subjects
-from benchfleet_proto.record import JobRecord, JobState
+from benchfleet_proto.record import JobRecord
 
 log = structlog.get_logger()
-
-
-class _Ended(msgspec.Struct):
-    state: JobState
-
-
-_decode_state = msgspec.json.Decoder(_Ended).decode
 
 
 @dataclass
@@ -72,7 +65,7 @@ def _count_outcomes(state: State, index: Index) -> None:
     """Count from their results how jobs ended, where the journal does not say."""
     for submission in [one for one in state.submissions.values() if not one.is_counted]:
         own = range(submission.submitted.id, submission.submitted.id + submission.submitted.count)
-        ended = {job: _decode_state(body).state for job, body in index.between(own[0], own[-1])}
+        ended = {job: state_of(body) for job, body in index.between(own[0], own[-1])}
         ended |= {record.id: record.state for record in state.results.items if record.id in own}
         submission.outcomes, submission.is_counted = Counter(ended.values()), True
 

@@ -51,6 +51,7 @@ function sweepProgress(sweep) {
       joined([
         sweep.running && `${count(sweep.running)} running`,
         sweep.queued && `${count(sweep.queued)} queued`,
+        sweep.paused && badge("paused", `${count(sweep.paused)} paused`),
         failed && [h("a.bad", { href: address("sweep", { id: sweep.submission, state: "failed" }) }, `${count(failed)} failed`), " (", joined(failures, ", "), ")"],
         cancelled && `${count(cancelled)} cancelled`,
         ago(sweep.submitted_at),
