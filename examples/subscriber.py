@@ -3,8 +3,8 @@
     python examples/subscriber.py ~/.local/state/benchfleet/credentials/subscriber.toml
     python examples/subscriber.py nats://127.0.0.1:4222
 
-It sees what is published while it runs, and may see a result twice, with the same id. docs/operations.md shows the
-durable consumer for a subscriber that must miss nothing.
+It sees what is published while it runs, and may see a result twice, with the same id. For a subscriber that must
+miss nothing, see `benchfleet subscribe`.
 """
 
 import asyncio

@@ -89,6 +89,8 @@ def read_credentials(path: str | Path) -> Credentials:
         for key, value in fields.items():
             if key.endswith("_file") and isinstance(value, str):
                 fields[key] = str(path.parent / os.path.expanduser(value))
+        if isinstance(role := fields.get("role"), str):
+            fields["role"] = role.lower()
         credentials = msgspec.convert(fields, Credentials)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"{path} is no credentials file, NATS creds file or nkey seed: {error}") from error

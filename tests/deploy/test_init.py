@@ -80,6 +80,15 @@ def test_running_it_again_keeps_passwords_and_site_settings_and_restores_moved_f
         (["--host", "a,b,c"], "cannot change"),
         (["--nats-version", "2.9.25"], "2.10.0 or later"),
         (["--node", " "], "is empty"),
+        (["--user", "ok,../up"], "cannot name a user"),
+        (["--user", "Ann Lee"], "cannot name a user"),
+        (["--user", "Operator"], "shared logins"),
+        (["--user", "GPU1"], "has a node named"),
+        (["--user", "ann", "--node", "Ann"], "has a user named"),
+        (["--user", "ann,Ann"], "differ only in case"),
+        (["--role", "admin"], "needs --user"),
+        (["--user", "ann", "--role", "admin", "--user", "bob", "--role", "viewer"], "once for each role"),
+        (["--revoke", "operator"], "--rotate operator"),
         (["--store-size", "1MB"], "64 MiB or more"),
     ],
 )
@@ -104,6 +113,23 @@ def test_a_bad_fleet_is_not_written(tmp_path, capsys, flags, message):
     assert main(["init", str(tmp_path / "f"), *flags]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "f").exists()
+
+
+def test_a_user_keeps_their_role_and_password_until_these_are_changed(tmp_path):
+    folder, names = tmp_path / "f", ["ann.lee@example.org", "o'brien", "zoë", "अमित"]
+
+    def after(*flags):
+        assert main(["init", str(folder), *flags]) == 0
+        return {path.stem: read_credentials(path) for path in (folder / "users").iterdir()}
+
+    first = after("--host", "head", "--user", ", ".join(names), "--role", "Viewer")
+    assert {name: (login.owner, login.role) for name, login in first.items()} == {one: (one, "viewer") for one in names}
+    assert after("--user", "zoe\u0308") == after("--rotate", "operator") == first
+    replaced = after("--revoke", "zoë", "--user", "zoë")["zoë"]
+    assert (replaced.role, replaced.password == first["zoë"].password) == ("viewer", False)
+    promoted = after("--user", "zoë", "--role", "operator")["zoë"]
+    assert (promoted.role, promoted.password) == ("operator", replaced.password)
+    assert after("--rotate", "operator", "--revoke", "O'Brien,अमित") == {"zoë": promoted, names[0]: first[names[0]]}
 
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """What each role may do to jobs and nodes, through the client and a real server."""
 
+import contextlib
 import json
 
 import msgspec
@@ -12,6 +13,7 @@ from benchfleet_proto.experiments import LaunchOrder
 from benchfleet_proto.logins import Caller
 from benchfleet_proto.spec import Origin
 from tests.support.waiting import until
+from tests.web.serving import Dashboard
 
 BOB = "Bob.Lee@example.org"
 SPEED = ["echo", "::metric speed 5 t/s"]
@@ -44,7 +46,7 @@ async def test_the_owner_is_the_login_whatever_the_request_says(team):
 
 def test_a_file_that_claims_another_role_or_name_gains_nothing(team, tmp_path):
     text, claim = team.fleet.creds("vera").read_text(), tmp_path / "claim.toml"
-    claim.write_text(text.replace('"viewer"', '"admin"'))
+    claim.write_text(text.replace('"viewer"', '"Admin"'))
     with Client(creds=claim) as client, pytest.raises(AccessError, match="vera has the role viewer"):
         client.drain("gpu1")
     for changed in (
@@ -119,6 +121,36 @@ async def test_an_experiment_takes_trials_only_from_its_owner(team):
             with pytest.raises(InputError, match=f"experiment @{number} {ANNS}"):
                 await bob._channel.call(request, object)
     assert team.bob.tune(job, metric="speed", resume=True).experiment != number
+
+
+async def test_a_viewers_dashboard_draws_an_experiment_and_gets_none_of_its_secrets(team):
+    job = {
+        "command": ["echo", "::metric speed ${n} t/s"],
+        "matrix": {"n": [1, 2]},
+        "env": {"API_TOKEN": "hunter2hunter2"},
+    }
+    number = team.ann.tune(job, metric="speed", name="with-token").experiment
+    async with AsyncClient(creds=team.fleet.creds("vera")) as vera:
+        views = await vera._channel.call(api.FindExperiment(id=number), list[api.ExperimentView])
+    assert views and "hunter2" not in repr(views)
+    with contextlib.closing(Dashboard(None, f"--creds={team.fleet.creds('vera')}")) as dashboard:
+        assert dashboard.value("sweep", id=number)["experiment"]["launches"] > 0
+
+
+def test_only_the_owner_or_an_admin_pauses_and_changes(team):
+    anns = team.ann.submit(["sleep", "600"], repeat=2, max_parallel=1)
+    for selector in (anns.submission + 1, f"@{anns.submission}"):
+        with pytest.raises(InputError, match=ANNS):
+            team.bob.pause(selector)
+        with pytest.raises(InputError, match=ANNS):
+            team.bob.change(selector, priority=5)
+        with pytest.raises(AccessError, match="vera has the role viewer"):
+            team.vera.unpause(selector)
+    team.ann.pause(anns)
+    assert team.vera.show(anns.submission + 1).reason.code == "paused"
+    team.ada.unpause(anns)
+    assert team.vera.show(anns.submission + 1).reason.code != "paused"
+    team.ann.cancel(anns)
 
 
 def test_an_operator_imports_ships_and_fetches_and_a_viewer_reads_it_all(team, tmp_path):

@@ -19,8 +19,8 @@ def fetch(port, path, method="GET", **headers):
 
 
 class Dashboard:
-    def __init__(self, server=None):
-        command = [*BENCHFLEET, "dashboard", *([f"--server={server}"] if server else []), "--port=0"]
+    def __init__(self, server=None, *flags):
+        command = [*BENCHFLEET, "dashboard", *([f"--server={server}"] if server else []), "--port=0", *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.link = self.process.stdout.readline().strip()
         assert self.link, "the dashboard did not start"

@@ -170,6 +170,11 @@ class LocalCluster:
         """Restart an outdated controller and its agents as this release. Their jobs go on, under their keepers."""
         if not (self.is_outdated() and (plan := self.plan())):
             return False
+        from benchfleet.local.broker import reload_broker
+
+        # A nats-server 2.9 cannot read today's settings. It runs on with its old ones, which lack only newer rights.
+        with contextlib.suppress(UnreachableError):
+            reload_broker(self._broker, self.home, plan)
         for part in self._parts():
             if part is not self._broker:
                 part.stop()

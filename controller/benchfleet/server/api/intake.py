@@ -1,10 +1,13 @@
 """Hearing clients' requests, and passing each to what answers it."""
 
+from typing import cast
+
 import msgspec
 from nats.aio.client import Client
 
 from benchfleet.plumbing.tasks import run_until_one_ends
 from benchfleet.server.api.access import Access
+from benchfleet.server.api.masked_experiments import masked_experiment
 from benchfleet.server.api.relay import Relay
 from benchfleet.server.api.requests import Requests
 from benchfleet.server.api.slow_requests import AlwaysSlow, SlowRequests
@@ -45,7 +48,10 @@ class RequestIntake:
             if isinstance(request, AlwaysSlow) or (isinstance(request, api.Submit) and request.resume):
                 self._slow.take(message.data, request, caller, message.reply)
                 return
-            self._gate.reply(message.reply, api.Reply(value=self._quick.answer(request)))
+            answer = self._quick.answer(request)
+            if isinstance(request, api.FindExperiment) and caller.role == "viewer":
+                answer = list(map(masked_experiment, cast(list[api.ExperimentView], answer)))
+            self._gate.reply(message.reply, api.Reply(value=answer))
         except AccessError as error:
             self._gate.reply(message.reply, api.Reply(error=str(error), denied=True))
         except Exception as error:
