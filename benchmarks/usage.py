@@ -56,7 +56,7 @@ def main() -> None:
         controller = rig.start_controller()
         rig.await_nodes(1)
         idle, before = [job_seconds(rig.client) for _ in range(20)], memory(controller)
-        began, answer, meanwhile = time.monotonic(), threads.submit(asking.usage), []
+        began, answer, meanwhile = time.monotonic(), threads.submit(asking.usage), list[float]()
         while not (meanwhile and answer.done()):
             meanwhile.append(job_seconds(rig.client))
         seconds, counted = time.monotonic() - began, sum(line.jobs for line in answer.result())

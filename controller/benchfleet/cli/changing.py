@@ -18,7 +18,7 @@ async def report(client: "AsyncClient", args: argparse.Namespace, changed: Chang
     from benchfleet.client.selectors import resolved
 
     if not (changed.jobs or changed.experiments):
-        say(f"nothing to {verb}: it has ended already" + ", or is in a trial that has begun" * (verb == "pause"))
+        say(f"nothing to {verb}: it has ended already" + " (or is in a trial that has begun)" * (verb == "pause"))
     elif args.json:
         async for record in client.iter_jobs(resolved(changed.jobs)):
             print_json(record)

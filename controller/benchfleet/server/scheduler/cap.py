@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from benchfleet.server.placement import GpuNeed
 from benchfleet.server.scheduler import matching
 from benchfleet.server.scheduler.fleet import Fleet
-from benchfleet.server.scheduler.holdings import Holding
 from benchfleet.server.scheduler.needs import Need
-from benchfleet.server.scheduler.queue import AtCap, Line
+from benchfleet.server.scheduler.queue import AtCap, Holding, Line
 from benchfleet.server.scheduler.state import State
 from benchfleet.text.wording import counted
 from benchfleet_proto.errors import InputError

@@ -1,4 +1,4 @@
-"""Pausing jobs, and changing their priority or their sweep's `max_parallel`: what is decided."""
+"""Pausing jobs, and changing their priority or their sweep's `max_parallel`."""
 
 from collections.abc import Iterable, Sequence
 

@@ -8,9 +8,8 @@ does once GPUs have stood idle for it for a long time.
 from collections.abc import Iterable
 
 from benchfleet.server.scheduler import matching
-from benchfleet.server.scheduler.holdings import Holding
 from benchfleet.server.scheduler.needs import Need
-from benchfleet.server.scheduler.queue import Line
+from benchfleet.server.scheduler.queue import Holding, Line
 from benchfleet.server.scheduler.state import State
 
 PATIENCE_SECONDS = 300.0

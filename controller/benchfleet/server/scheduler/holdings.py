@@ -1,34 +1,6 @@
 """How much of the fleet each owner holds now. Fair share and the cap go by it."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from benchfleet.server.scheduler.queue import Line
-
-
-@dataclass(slots=True, eq=False)
-class Holding:
-    owner: str
-    gpus: int = 0
-    """The GPUs that its jobs keep from others. An `exclusive` job keeps all of its node's."""
-    given: int = 0
-    """The GPUs that its jobs were given. The cap limits these."""
-    jobs_without_gpus: int = 0
-    last_turn: int = 0
-    """Grows each time that one of its jobs starts, so that owners who hold as much take turns."""
-    lines: int = 0
-    reserving: dict["Line", None] = field(default_factory=dict)
-    senior: "Line | None" = None
-    """Of its lines that need several GPUs or nodes, the one that has been blocked for longest."""
-    since_senior: set[tuple[str, str]] = field(default_factory=set)
-    """The tenants that have come since there has been a senior, by node and token."""
-    against_senior: int = 0
-    """The GPUs that count against the senior: those from before it. So the owner's later jobs cannot starve it."""
-
-    def weight(self, wants_gpus: bool) -> int:
-        """What the owner holds of the thing that a job waits for: GPUs, or slots without any."""
-        return self.gpus if wants_gpus else self.jobs_without_gpus
+from benchfleet.server.scheduler.queue import Holding
 
 
 class Holdings:

@@ -5,12 +5,11 @@ A line that cannot start is tried again only when what it waits for changes: one
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from benchfleet.server.scheduler.holdings import Holding, Holdings
 from benchfleet.server.scheduler.jobs import Family, Job, Submission
 from benchfleet.server.scheduler.needs import Need
 from benchfleet.server.scheduler.turns import Spot
@@ -45,6 +44,32 @@ class Party(NamedTuple):
 
     priority: int
     owner: str
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """What one owner holds of the fleet. `Holdings` keeps the counts."""
+
+    owner: str
+    gpus: int = 0
+    """The GPUs that its jobs keep from others. An `exclusive` job keeps all of its node's."""
+    given: int = 0
+    """The GPUs that its jobs were given. The cap limits these."""
+    jobs_without_gpus: int = 0
+    last_turn: int = 0
+    """Grows each time that one of its jobs starts, so that owners who hold as much take turns."""
+    lines: int = 0
+    reserving: dict["Line", None] = field(default_factory=dict)
+    senior: "Line | None" = None
+    """Of its lines that need several GPUs or nodes, the one that has been blocked for longest."""
+    since_senior: set[tuple[str, str]] = field(default_factory=set)
+    """The tenants that have come since there has been a senior, by node and token."""
+    against_senior: int = 0
+    """The GPUs that count against the senior: those from before it. So the owner's later jobs cannot starve it."""
+
+    def weight(self, wants_gpus: bool) -> int:
+        """What the owner holds of the thing that a job waits for: GPUs, or slots without any."""
+        return self.gpus if wants_gpus else self.jobs_without_gpus
 
 
 LineKey = tuple[Party, Need, Submission | None, Home | None, Submission | None]
@@ -89,8 +114,8 @@ class Line:
 
 
 class Queue:
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
+    def __init__(self, holding_of: Callable[[str], Holding]) -> None:
+        self._holding_of = holding_of
         self.lines: dict[LineKey, Line] = {}
         self.line_of: dict[int, Line] = {}
         """By job id. A job that runs or backs off is in no line."""
@@ -115,7 +140,7 @@ class Queue:
         limited = submission if submission.spec.max_parallel else None
         key = (party, need, limited, home, None if job.paused_by is None else submission)
         if (line := self.lines.get(key)) is None:
-            line = self.lines[key] = Line(*key, self._holdings.of(party.owner))
+            line = self.lines[key] = Line(*key, self._holding_of(party.owner))
             line.holding.lines += 1
             self.fresh[line] = None
             self.lines_wanting_disk += bool(need.disk)

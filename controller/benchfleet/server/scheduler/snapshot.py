@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import changing, facts
+from benchfleet.server.scheduler import facts, requeueing
 from benchfleet.server.scheduler.state import State
 from benchfleet.text import ranges
 
@@ -50,7 +50,8 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
             digests=submission.family.digests,
             samples={key: cell.samples for key, cell in submission.cells.items()},
         )
-        yield from changing.as_facts(state, submission)
+        if submission.is_changed:
+            yield from requeueing.as_facts(submission, state.jobs_of(submission))
         yield from submission.lessons.as_facts(number)
     yield from (facts.EarlierAttempts(job.id, list(job.earlier)) for job in state.retried.values())
     for attempt in state.attempts.values():

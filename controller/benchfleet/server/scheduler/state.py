@@ -10,7 +10,7 @@ from typing import Generic, TypeVar, assert_never
 
 from msgspec.structs import replace
 
-from benchfleet.server.scheduler import changing, facts
+from benchfleet.server.scheduler import facts, requeueing
 from benchfleet.server.scheduler.expansion import jobs_of, same_node_group
 from benchfleet.server.scheduler.finishes import Finishes
 from benchfleet.server.scheduler.fleet import Fleet, Tenant
@@ -29,8 +29,10 @@ from benchfleet_proto.record import JobRecord
 MAX_REMEMBERED_KEYS = 20_000
 """How many idempotency keys are kept: a minute's worth, the time a client repeats itself, at 300 a second."""
 MAX_CLAIMED_TOKENS = 100_000
+MAX_SWEEP_CHANGES = 10_000
 TIMESTAMP_STEP_SECONDS = 0.001
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -58,7 +60,7 @@ class State:
         self.unix_time = unix_time
         """The wall clock. It dates records, and tells a replay how much of a cooldown is left."""
         self.fleet = Fleet()
-        self.queue = Queue(self.fleet.holdings)
+        self.queue = Queue(self.fleet.holdings.of)
         self.jobs: dict[int, Job] = {}
         self.retried: dict[int, Job] = {}
         """The unfinished jobs that have had an attempt end."""
@@ -106,6 +108,9 @@ class State:
             return (job for number in ranges.ids_in(wanted) if (job := self.jobs.get(number)))
         return (self.jobs[number] for number in sorted(self.jobs) if ranges.contains(wanted, number))
 
+    def jobs_of(self, submission: Submission) -> Iterator[Job]:
+        return self.jobs_in([(submission.submitted.id, submission.submitted.id + submission.submitted.count - 1)])
+
     def running(self, node: str, token: str) -> tuple[Attempt, int] | None:
         """The attempt and its rank on that node, unless it is over or was never there."""
         attempt = self.attempts.get(token) or self.workspaces.setups.get(token)
@@ -125,8 +130,14 @@ class State:
                 self._expand(fact, None)
                 if fact.reused:
                     self.finishes.note_submitted(fact, self.jobs_in(fact.reused), self.results.decided)
-            case facts.JobsChanged() | facts.LimitChanged() | facts.SweepChanged():
-                changing.apply(self, fact)
+            case facts.JobsChanged():
+                for unpaused in requeueing.change_jobs(self.queue, list(self.jobs_in(fact.jobs)), fact, self.now):
+                    self._limit_wait(unpaused)
+            case facts.LimitChanged():
+                submission = self.submissions[fact.submission]
+                requeueing.change_limit(self.queue, submission, list(self.jobs_of(submission)), fact)
+            case facts.SweepChanged():
+                _remember(self.sweep_changes, fact.sweep, fact, MAX_SWEEP_CHANGES)
             case facts.Finished():
                 self.finishes.add(fact)
                 if fact.key:
@@ -304,16 +315,16 @@ class State:
         if submission.followers:
             self._queue_next_of_trial(submission)
         else:
-            self.limit_wait(jobs)
+            self._limit_wait(jobs)
 
     def _queue_next_of_trial(self, trial: Submission) -> None:
         job = trial.followers.pop(next(iter(trial.followers)))
         partners = tuple(other.need.recipe for other in trial.followers.values() if other.need.recipe)
         follows = tuple((share.node, share.gpus) for share in trial.follows)
         self.queue.add(job, replace(job.need, partners=partners, follows=follows))
-        self.limit_wait([job])
+        self._limit_wait([job])
 
-    def limit_wait(self, jobs: list[Job]) -> None:
+    def _limit_wait(self, jobs: list[Job]) -> None:
         """Start the `queue_timeout` of jobs of one submission that have just been queued or unpaused."""
         if not (seconds := jobs[0].spec.queue_timeout):
             return
@@ -412,7 +423,7 @@ class State:
         backs_off = self.jobs.get(job.id) is job and not job.attempt and job.id not in self.queue.line_of
         if backs_off and len(job.earlier) == attempts and not job.submission.lessons.is_held(job.id):
             self.queue.add(job, need_for_retry(self.fleet, job))
-            self.limit_wait([job])
+            self._limit_wait([job])
 
     def _review_later(self, submission: Submission) -> None:
         if submission.lessons.held:
@@ -452,7 +463,7 @@ class State:
         self.fleet.reassess(node)
 
 
-def _remember(memory: dict[str, T], key: str, value: T, limit: int) -> None:
+def _remember(memory: dict[K, T], key: K, value: T, limit: int) -> None:
     memory[key] = value
     if len(memory) > limit:
         del memory[next(iter(memory))]
