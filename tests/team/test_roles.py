@@ -239,3 +239,16 @@ def test_revoking_a_user_ends_their_attached_run_and_nobody_elses(team, tmp_path
         (tmp_path / "go").touch()
         assert (anns.stdout.read(), anns.wait(60)) == ("ended\n", 0)
     until(lambda: {job.state for job in team.ada.jobs(recent=2)} == {"succeeded"})
+
+
+def test_only_the_owner_or_an_admin_deletes(team):
+    bobs, anns, other = (client.run(SPEED)[0].id for client in (team.bob, team.ann, team.ann))
+    for flags in ([f"{bobs}-{anns}"], [anns, "--logs-only"]):
+        done = team.cli(BOB, "delete", "--yes", *flags)
+        assert done.returncode == 2 and ANNS in done.stderr
+    with pytest.raises(AccessError, match="vera has the role viewer"):
+        team.vera.delete(anns)
+    assert all(team.vera.logs(job) for job in (bobs, anns))
+    team.ann.delete(anns)
+    team.ada.delete(other)
+    assert [job.id for job in team.vera.jobs(f"{bobs}-{other}")] == [bobs]
