@@ -188,6 +188,7 @@ def test_a_node_with_a_bad_network_is_drained_and_its_partners_are_not(size, out
     check = Check(fleet(size), touching("n1", outcome=outcome))
     assert {name: word for name, word in check.not_ok.items() if "," not in name} == {"n1": verdict}
     assert check.drained == ["n1"] and check.parts["n0,n1"].reason == "n1 is to blame"
+    assert {figure.peer_median for part in check.parts.values() for figure in part.figures} <= {100, None}
 
 
 def test_a_slow_switch_drains_no_node():

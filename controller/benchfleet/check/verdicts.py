@@ -38,16 +38,16 @@ class Judgement:
         self.notes: list[str] = []
         self.new_levels: dict[str, float] = {}
         self.to_drain: list[Part] = []
+        self._blamed: dict[Subject, Blame] = {}
+        self._blame_network()
         self._peers: dict[tuple[str, str], list[tuple[float, tuple[str, ...]]]] = {}
         for subject in self._subjects:
-            for metric, reading in subject.readings.items() if not subject.fault else ():
+            for metric, reading in subject.readings.items() if not (subject.fault or subject in self._blamed) else ():
                 self._peers.setdefault((metric, reading.kind), []).append((reading.value, subject.part.nodes))
         # With half of them slow, the higher of the two in the middle is a healthy one.
         self._usual = {key: statistics.median_high(peers)[0] for key, peers in self._peers.items()}
         self._spans_nodes = {key for key, peers in self._peers.items() if len({nodes for _, nodes in peers}) > 1}
-        self._blamed: dict[Subject, Blame] = {}
         self._lagging: set[Subject] = set()
-        self._blame_network()
         self._spared = set(self._failing_everywhere())
         """Parts that are not drained, as what is wrong with them is wrong everywhere."""
         for subject in self._subjects:
@@ -134,7 +134,7 @@ class Judgement:
         part.figures, complaints, is_like_peers = [], [], True
         for metric in filter(subject.readings.__contains__, METRICS):
             (value, unit, kind), key = subject.readings[metric], _key(subject, metric)
-            peers = 0 if subject.fault else len(self._peers[metric, kind]) - 1
+            peers = 0 if subject.fault else blame.peers if blame else len(self._peers[metric, kind]) - 1
             usual = blame.usual if blame and not subject.fault else self._usual[metric, kind] if peers else None
             last, least = self._levels.get(key), 1 - _margin(subject, metric)
             part.figures.append(

@@ -22,7 +22,7 @@ def report_table(report: Report, every_part: bool) -> Table:
     if any(part.on_cpu and part.figures for part in report.parts):
         notes.append("where GPUs are simulated or absent, the figures are those of a CPU core, its memory and gloo")
     if drained := [part.name for part in report.parts if part.drained]:
-        notes.append(f"drained: {' '.join(drained)}; `benchfleet resume` puts them back")
+        notes.append(f"drained: {' '.join(drained)}; `benchfleet resume` lifts a drain")
     notes.append(f"{report.verdict}: {_tally(report.parts)}")
     header = ["PART", "KIND", "HARDWARE", *map(str.upper, METRICS), "VS PEERS", "VS LAST", "VERDICT", "WHY"]
     has_figures = any(part.figures for part in shown)

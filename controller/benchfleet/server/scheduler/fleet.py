@@ -223,7 +223,12 @@ class Fleet:
         if patterns not in self._named:
             if len(self._named) >= MAX_CACHED_PATTERNS:
                 self._named.clear()
-            self._named[patterns] = {name: node for name, node in self.nodes.items() if is_named(name, patterns)}
+            # Plain names are looked up, since `on` may list the whole fleet.
+            plain = {pattern.lower() for pattern in patterns if set(pattern).isdisjoint("*?[")}
+            globs = tuple(pattern for pattern in patterns if pattern.lower() not in plain)
+            self._named[patterns] = {
+                name: node for name, node in self.nodes.items() if name.lower() in plain or is_named(name, globs)
+            }
         return self._named[patterns]
 
     def occupy(self, node: Node, token: str, tenant: Tenant) -> None:
