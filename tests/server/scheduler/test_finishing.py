@@ -1,9 +1,16 @@
 """`submission.finished`, and the submission's size in its records."""
 
+import contextlib
+
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from benchfleet.server.scheduler import facts
+from benchfleet.server.scheduler.snapshot import snapshot
+from benchfleet.server.store import recovery
+from benchfleet.server.store.index import Index
+from benchfleet_proto import subjects
 from tests.support.bench import Bench
 
 
@@ -72,3 +79,21 @@ def test_a_resumed_sweep_waits_for_the_jobs_that_it_reuses_and_counts_them(own, 
     take_over(bench, from_snapshot)
     bench.end(2, "user_error")
     assert finishes(bench) == [(1, 1, 1, 0), (3, 1 + own, 1, 0)]
+
+
+def test_jobs_that_ended_under_an_earlier_release_are_counted_from_their_results(tmp_path):
+    bench = Bench(a="pcie-4")
+    bench.submit(repeat=3)
+    bench.end(1, "user_error")
+    stored = list(map(msgspec.json.encode, bench.state.results.drop_through(1)))
+    bench.end(2)
+    bench.journal = [
+        replace(fact, outcomes=None) if isinstance(fact, facts.LiveSubmission) else fact
+        for fact in snapshot(bench.state)
+    ]
+    bench.restart()
+    with contextlib.closing(Index(tmp_path)) as index:
+        index.add(subjects.RESULTS_STREAM, stored, 1)
+        recovery._count_outcomes(bench.state, index)
+    bench.end(3)
+    assert finishes(bench) == [(1, 2, 1, 0)]
