@@ -29,6 +29,7 @@ from benchfleet_proto.record import JobRecord
 from benchfleet_proto.spec import Origin
 from benchmarks.chaos import ledger
 from benchmarks.chaos.changes import Changes
+from benchmarks.chaos.deletes import Deletes
 from benchmarks.chaos.parts import Parts
 from benchmarks.chaos.restores import Restores
 from benchmarks.chaos.storm import Storm
@@ -50,6 +51,7 @@ class Run:
         self._storm = Storm(parts.processes, args.seed, LONG_FAULT_SECONDS)
         self._restores = Restores(folder, args.nats_server, args.seed)
         self._changes = Changes(args.seed)
+        self._deletes = Deletes(folder, args.seed)
         self._acknowledged: list[int] = []
         self._finished = 0
 
@@ -62,6 +64,7 @@ class Run:
                     tasks.create_task(self._submit(client, tasks, stall))
                     tasks.create_task(self._restores.back_up(self._parts.url, self._args.backups, self._progress))
                     tasks.create_task(self._changes.run(self._parts.url, self._acknowledged, self._is_over))
+                    tasks.create_task(self._deletes.run(self._parts.url, self._is_over))
                     faults = tasks.create_task(self._storm.run(self._args.faults, self._progress))
                     while not faults.done() or self._finished < self._args.jobs:
                         self._storm.restart_the_dead()
@@ -77,12 +80,14 @@ class Run:
             epoch = (await client.status()).epoch
         results = await _stored_results(self._parts.url)
         found = ledger.audit(self._acknowledged, self._ledger.read_text(), results, logs)
+        await self._deletes.audit(self._parts, self._storm.counts["broker", "kill"], _stored_results)
         await self._restores.audit(_stored_results)
         self._report(found, seconds, epoch)
         return (
             found.is_clean
             and not self._changes.broken
             and not self._restores.broken
+            and not self._deletes.broken
             and self._finished == self._args.jobs
             and not self._crashes()
         )
@@ -137,6 +142,9 @@ class Run:
         restores = self._restores
         print(f"{len(restores.backups)} backups were restored, after {restores.kills} restores that were killed")
         print(f"{'broken restores':<34}{len(restores.broken):>5}  {'; '.join(restores.broken)}".rstrip())
+        title, broken = f"left by {self._deletes.count} killed deletes", self._deletes.broken
+        print(f"{title:<34}{len(broken):>5}  {'; '.join(broken)}".rstrip())
+        print(f"{'half erased by a killed broker':<34}{self._deletes.half_erased:>5}")
         print(f"{'crashes':<34}{self._crashes():>5}  {' '.join(self._storm.exited)}".rstrip())
         print(f"{'run again after a node was lost':<34}{len(found.moved):>5}")
 

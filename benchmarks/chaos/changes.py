@@ -31,20 +31,20 @@ class Changes:
                         await self._pause_for_a_while(client, f"@{acknowledged[-1]}")
 
     async def _pause_for_a_while(self, client: AsyncClient, submission: str) -> None:
-        await _insisting(lambda: client.pause(submission))
-        before = await _insisting(lambda: client.jobs(submission))
+        await insisting(lambda: client.pause(submission))
+        before = await insisting(lambda: client.jobs(submission))
         if waiting := {record.id: len(record.attempts) for record in before if record.state == "queued"}:
             self.pauses += 1
             limit = self._chance.randint(2, 8)
-            await _insisting(lambda: client.change(submission, priority=PRIORITY, max_parallel=limit))
+            await insisting(lambda: client.change(submission, priority=PRIORITY, max_parallel=limit))
             await asyncio.sleep(self._chance.uniform(0, LONGEST_PAUSE_SECONDS))
-            after = await _insisting(lambda: client.jobs(submission))
+            after = await insisting(lambda: client.jobs(submission))
             paused = {one.id: len(one.attempts) for one in after if one.reason and one.reason.code == "paused"}
             self.broken += [job for job, attempts in waiting.items() if paused.get(job) != attempts]
-        await _insisting(lambda: client.unpause(submission))
+        await insisting(lambda: client.unpause(submission))
 
 
-async def _insisting(request: Callable[[], Awaitable[T]]) -> T:
+async def insisting(request: Callable[[], Awaitable[T]]) -> T:
     while True:
         with contextlib.suppress(UnreachableError):
             return await request()

@@ -9,8 +9,10 @@ from pathlib import Path
 from random import Random
 
 from benchfleet import AsyncClient, UnreachableError
+from benchfleet_proto.deletions import DeletionPlan
 from benchfleet_proto.record import FINAL_STATES, JobRecord
 from benchmarks.chaos import ledger
+from benchmarks.chaos.deletes import DOOMED, deleted_ids
 from benchmarks.chaos.parts import Parts, Process
 
 KILLS = 4
@@ -76,13 +78,15 @@ async def _problem(url: str, stored_results: Callable[[str], Awaitable[list[JobR
     """Every job up to the last must be there: finished, with one result and its log, or waiting for a node."""
     await _until_answered(url)
     async with AsyncClient(url) as client:
-        jobs = await client.jobs(f"1-{2**40}")
+        await client.delete(DeletionPlan())  # It waits for the deletions that the backup caught in the middle.
+        jobs, deleted = await client.jobs(f"1-{2**40}"), await deleted_ids(url)
         results = Counter(record.id for record in await stored_results(url))
-        if [job.id for job in jobs] != list(range(1, len(jobs) + 1)):
+        ids = sorted([*(job.id for job in jobs), *(job for job in deleted if job < jobs[-1].id)])
+        if ids != list(range(1, len(ids) + 1)):
             return "jobs are missing"
         if results != Counter(job.id for job in jobs if job.state in FINAL_STATES):
             return "results are missing or repeated"
-        for job in (job for job in jobs if job.state == "succeeded"):
+        for job in (job for job in jobs if job.state == "succeeded" and job.name != DOOMED):
             if await client.logs(job) != ledger.whole_log(job.id, job.attempts[-1].number):
                 return f"the log of job {job.id} is broken"
     return None

@@ -17,6 +17,8 @@ RESTORE_STREAM = "BENCHFLEET_RESTORE"
 PROBE_STREAM = "BENCHFLEET_PROBE"
 LEASE_BUCKET = "BENCHFLEET_LEASE"
 LEASE_STREAM = f"KV_{LEASE_BUCKET}"
+SUBSCRIBED_STREAMS = (RESULTS_STREAM, DELETIONS_STREAM)
+"""The streams on which other programs may have durable consumers."""
 
 NUMBER_HEADER = "Benchfleet-Number"
 """The header that numbers each result and spec that a controller stores."""

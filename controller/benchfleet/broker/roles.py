@@ -106,15 +106,17 @@ def _pulling(stream: str) -> list[str]:
 
 
 def _following_results() -> list[str]:
-    stream = subjects.RESULTS_STREAM
-    looking = [f"$JS.API.STREAM.INFO.{stream}", f"$JS.API.STREAM.MSG.GET.{stream}"]
-    return ["$JS.API.INFO", "$JS.API.STREAM.NAMES", *looking, *_pulling(stream)]
+    calls = ["$JS.API.INFO", "$JS.API.STREAM.NAMES"]
+    for stream in subjects.SUBSCRIBED_STREAMS:
+        calls += [f"$JS.API.STREAM.INFO.{stream}", f"$JS.API.STREAM.MSG.GET.{stream}", *_pulling(stream)]
+    return calls
 
 
 def _operators_calls() -> list[str]:
-    logs, results = subjects.LOGS_STREAM, subjects.RESULTS_STREAM
+    logs = subjects.LOGS_STREAM
     calls = [f"STREAM.INFO.{logs}", f"STREAM.MSG.GET.{subjects.ARTIFACTS_STREAM}"]
-    calls += [f"CONSUMER.DURABLE.CREATE.{results}.*", f"CONSUMER.NAMES.{results}", f"CONSUMER.LIST.{results}"]
-    for stream in (logs, results):
+    for stream in subjects.SUBSCRIBED_STREAMS:
+        calls += [f"CONSUMER.DURABLE.CREATE.{stream}.*", f"CONSUMER.NAMES.{stream}", f"CONSUMER.LIST.{stream}"]
+    for stream in (logs, *subjects.SUBSCRIBED_STREAMS):
         calls += [f"CONSUMER.CREATE.{stream}", f"CONSUMER.CREATE.{stream}.>", f"CONSUMER.DELETE.{stream}.*"]
     return [*_following_results(), *_pulling(logs), *(f"$JS.API.{call}" for call in calls)]

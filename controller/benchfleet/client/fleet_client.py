@@ -13,6 +13,7 @@ from benchfleet.client.cluster_address import named_cluster
 from benchfleet.client.origin import current_owner
 from benchfleet.local.cluster import LocalCluster
 from benchfleet_proto import api, subjects
+from benchfleet_proto.deletions import Deletion
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import MALFORMED
 from benchfleet_proto.record import JobRecord
@@ -147,14 +148,19 @@ class FleetClient:
                 continue
             yield event
 
-    async def subscribe(self, consumer: str, name: str | None = None) -> AsyncIterator[JobRecord]:
+    async def subscribe(
+        self, consumer: str, name: str | None = None, on_deletion: Callable[[Deletion], None] = lambda deletion: None
+    ) -> AsyncIterator[JobRecord]:
         """Yield the results that a durable consumer has not had yet, for ever. A new one starts from the first.
 
         A result counts as handled once the loop asks for the next, so the one at which a loop ends comes again.
+        `on_deletion` is told of each deletion, whatever its jobs' names, also of those made while it was away.
         """
         from benchfleet.client.subscribing import Subscription
 
-        async with contextlib.aclosing(Subscription(self._channel, consumer, name, self._notice).results()) as results:
+        async with contextlib.aclosing(
+            Subscription(self._channel, consumer, name, self._notice).results(on_deletion)
+        ) as results:
             async for record in results:
                 yield record
 

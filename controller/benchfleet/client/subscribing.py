@@ -14,11 +14,13 @@ from benchfleet.bus.consumers import ConsumerInfo, Purpose, find_consumer
 from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.bus.reader import LATE_SECONDS, PULL_SECONDS, delivery_numbers
 from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
+from benchfleet.client.deletion_news import DeletionNews
 from benchfleet.client.handled_results import HandledResults, handled_results
 from benchfleet.client.storing import patiently
 from benchfleet.local.cluster import default_home
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import BUS_ERRORS
+from benchfleet_proto.deletions import Deletion
 from benchfleet_proto.errors import AccessError, BenchfleetError, InputError, UnreachableError
 from benchfleet_proto.mailbox import Mailbox, Message
 from benchfleet_proto.masked_records import masked_record, may_hold_secrets
@@ -64,7 +66,7 @@ class Subscription:
         waiting = info.num_pending + info.num_ack_pending
         return Consumer(consumer=self._consumer, name=self._name, subject=self._filter, is_new=is_new, waiting=waiting)
 
-    async def results(self) -> AsyncGenerator[JobRecord, None]:
+    async def results(self, on_deletion: Callable[[Deletion], None]) -> AsyncGenerator[JobRecord, None]:
         """Yield results for ever. One counts as handled when the caller asks for the next."""
         info, is_new = await self._open()
         note = (
@@ -74,18 +76,22 @@ class Subscription:
             self._notice(
                 f"following {_described(self._name)} as {'the new ' if is_new else ''}consumer {self._consumer}"
             )
-            is_away = False
+            news, is_away = DeletionNews(note.with_suffix(".deletions"), on_deletion), False
             while True:
                 try:
                     nats = await self._channel.nats()
                     batch = await self._take_back(nats)
+                    news.start_over()
+                    await news.catch_up(nats)
                     if is_away:
                         self._notice("the cluster is back")
                     is_away = False
                     async with contextlib.aclosing(self._pulled(nats, batch)) as deliveries:
                         async for messages in deliveries:
                             async for record in self._unhandled(nats, messages, handled):
-                                yield record
+                                if record.id not in news:
+                                    yield record
+                            await news.catch_up(nats)
                 except AccessError:
                     raise
                 except (*BUS_ERRORS, JetStreamError, UnreachableError):
@@ -157,7 +163,7 @@ class Subscription:
         return min(BATCH_RESULTS, info.config.max_batch or BATCH_RESULTS)
 
     async def _pulled(self, nats: Client, batch: int) -> AsyncGenerator[list[Message], None]:
-        """Yield deliveries as they come, until something happens after which one may have been lost."""
+        """Yield deliveries as they come, and none when a pull expires, until one may have been lost."""
         mailbox, asked = Mailbox(), 0
         inbox = await nats.subscribe(nats.new_inbox(), cb=mailbox.receive)
         pull = f"$JS.API.CONSUMER.MSG.NEXT.{RESULTS_STREAM}.{self._consumer}"
@@ -169,9 +175,8 @@ class Subscription:
                     asked = batch
                 async with asyncio.timeout(PULL_SECONDS + LATE_SECONDS):
                     arrived = await mailbox.take()
-                if deliveries := [message for message in arrived if message.reply]:
-                    asked -= len(deliveries)
-                    yield deliveries
+                asked -= len(deliveries := [message for message in arrived if message.reply])
+                yield deliveries
                 for status in ((message.headers or {}).get("Status") for message in arrived if not message.reply):
                     if status != "408":
                         return

@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from benchfleet.cli.cluster import add_cluster_arguments, with_client
+from benchfleet.text import ranges
 from benchfleet.text.terminal import print_json, printable
 from benchfleet_proto.api import Event
 
@@ -35,4 +36,6 @@ def _line(event: Event) -> str:
     names += ("succeeded", "failed", "cancelled", "reused", "sweep")
     details = [f"{name}={value}" for name in names if (value := getattr(event, name)) is not None]
     details += [f"gpus={','.join(map(str, event.gpus))}"] if event.gpus else []
+    details += [f"jobs={ranges.format_ranges(event.jobs)}"] if event.jobs else []
+    details += ["logs_only"] if event.logs_only else []
     return f"{event.time}  {event.event}  {' '.join(details)}" + (f"  {event.reason.text}" if event.reason else "")

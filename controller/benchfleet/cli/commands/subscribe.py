@@ -5,9 +5,11 @@ import signal
 from typing import TYPE_CHECKING
 
 from benchfleet.cli.cluster import add_cluster_arguments, with_client
+from benchfleet.text import ranges
 from benchfleet.text.job_text import headline, params_text
-from benchfleet.text.terminal import print_json, printable
+from benchfleet.text.terminal import print_json, printable, say
 from benchfleet.text.wording import counted
+from benchfleet_proto.deletions import Deletion
 from benchfleet_proto.record import JobRecord
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("consumer", metavar="CONSUMER", help="a name under which the cluster remembers how far you are")
     parser.add_argument("--name", help="only the results of jobs of this name")
     parser.add_argument("--create-only", action="store_true", help="make the consumer, and read nothing")
+    parser.add_argument("--deletions", action="store_true", help="print deletions among the results, not on stderr")
     add_cluster_arguments(parser)
 
 
@@ -46,8 +49,20 @@ async def _follow(client: "AsyncClient", args: argparse.Namespace) -> int:
 
     from benchfleet.plumbing.tasks import run_until_one_ends
 
+    def print_deletion(deletion: Deletion) -> None:
+        jobs = f"{'job' if ranges.count(deletion.jobs) == 1 else 'jobs'} {ranges.format_ranges(deletion.jobs)}"
+        text = f"{jobs}  {'logs ' * deletion.logs_only}deleted by {deletion.by}"
+        if not args.deletions:
+            say(text)
+        elif args.json:
+            print_json(
+                {"type": "deletion"} | {key: getattr(deletion, key) for key in ("jobs", "logs_only", "by", "at")}
+            )
+        else:
+            print(printable(text), flush=True)
+
     async def print_results() -> None:
-        async for record in client.subscribe(args.consumer, args.name):
+        async for record in client.subscribe(args.consumer, args.name, print_deletion):
             if args.json:
                 print_json(record)
             else:

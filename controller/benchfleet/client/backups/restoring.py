@@ -43,7 +43,7 @@ async def restore(channel: Channel, head: Head, backup: Backup, notice: Callable
     earlier, names = await read_mark(nats), await stored_streams(nats)
     had_controller = False
     if earlier is None or earlier.is_filled:
-        if earlier and (earlier.backup, earlier.last_spec) == (head.id, await _last_spec(nats)):
+        if earlier and earlier.backup == head.id and not await _has_spec_after(nats, earlier.last_spec or 0):
             notice("the cluster has been restored from this backup already, and is left as it is")
             return
         status = await _status(channel) if names else None
@@ -137,6 +137,14 @@ async def _last_spec(nats: Client) -> int:
     with contextlib.suppress(JetStreamError):
         return (await jetstream.stream_info(nats, subjects.SPECS_STREAM)).state.last_seq
     return -1
+
+
+async def _has_spec_after(nats: Client, seq: int) -> bool:
+    """Whether anything has been submitted since. The last sequence does not tell, as a deletion may have moved it."""
+    with contextlib.suppress(JetStreamError):
+        query = {"seq": seq + 1, "next_by_subj": f"{subjects.SPECS}.>"}
+        return await jetstream.get_message(nats, subjects.SPECS_STREAM, **query) is not None
+    return True
 
 
 async def _status(channel: Channel) -> api.Status | None:

@@ -36,9 +36,9 @@ async def stored_streams(nats: Client) -> list[str]:
     return sorted(name for name in names if name.startswith("BENCHFLEET_") and name not in _NOT_SAVED)
 
 
-async def durable_consumers(nats: Client) -> list[Consumer]:
+async def durable_consumers(nats: Client, stream: str = subjects.RESULTS_STREAM) -> list[Consumer]:
     found: list[Consumer] = []
-    method, offset = f"CONSUMER.LIST.{subjects.RESULTS_STREAM}", 0
+    method, offset = f"CONSUMER.LIST.{stream}", 0
     while page := (await jetstream.call(nats, method, {"offset": offset}))["consumers"]:
         offset += len(page)
         durable = (info for info in page if info["config"].get("durable_name"))
@@ -62,19 +62,30 @@ async def save(nats: Client, path: Path) -> Backup:
 
 async def _frames(nats: Client, names: list[str]) -> AsyncIterator[Frame]:
     yield Head(os.urandom(8).hex(), time.time())
-    consumers = await durable_consumers(nats)
+    consumers = {name: await durable_consumers(nats, name) for name in subjects.SUBSCRIBED_STREAMS if name in names}
+    done_through = await _last_seq(nats, subjects.DELETIONS_STREAM) if subjects.DELETIONS_STREAM in names else 0
     journal, ends = await _choose_moment(nats)
     # Later logs would do no harm, but a flood must not keep the backup from ending.
     ends[subjects.LOGS_STREAM] = await _last_seq(nats, subjects.LOGS_STREAM)
-    for name in names:
+    # A deletion erases what a record or a job file lists before that itself, so those are copied first. The deletions
+    # come last, and those that end meanwhile are saved as unfinished, so that the restored cluster finishes them.
+    for name in sorted(names, key=lambda name: (name not in _FED_BY_JOURNAL, name == subjects.DELETIONS_STREAM)):
         config = (await jetstream.stream_info(nats, name)).config
-        yield Stream(name, config, consumers if name == subjects.RESULTS_STREAM else [])
+        yield Stream(name, config, consumers.get(name, []))
         if name == subjects.JOURNAL_STREAM:
             for batch in journal:
                 yield batch
         else:
             async for batch in _batches(nats, name, config["subjects"][0], ends.get(name, math.inf)):
-                yield batch
+                if name == subjects.DELETIONS_STREAM:
+                    kept = (
+                        one
+                        for one in batch.messages
+                        if one.seq <= done_through or one.subject != subjects.DELETION_DONE
+                    )
+                    batch.messages[:] = kept
+                if batch.messages:
+                    yield batch
 
 
 async def _choose_moment(nats: Client) -> tuple[list[Batch], dict[str, float]]:

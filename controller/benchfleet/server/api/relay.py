@@ -20,12 +20,12 @@ from benchfleet_proto.connection import BUS_ERRORS
 from benchfleet_proto.errors import AccessError
 from benchfleet_proto.logins import Caller, user_of
 from benchfleet_proto.messages import MALFORMED
-from benchfleet_proto.subjects import ARTIFACTS_STREAM, LOGS_STREAM, RESULTS_STREAM
+from benchfleet_proto.subjects import ARTIFACTS_STREAM, DELETIONS_STREAM, LOGS_STREAM, RESULTS_STREAM
 
 TRUSTED_SECONDS = 1.0
 """How long a consumer counts as its user's before that is looked up again."""
 
-_READ = re.compile(rf"\$JS\.API\.STREAM\.(INFO|MSG\.GET)\.({RESULTS_STREAM}|{ARTIFACTS_STREAM})")
+_READ = re.compile(rf"\$JS\.API\.STREAM\.(INFO|MSG\.GET)\.({RESULTS_STREAM}|{DELETIONS_STREAM}|{ARTIFACTS_STREAM})")
 _ON_CONSUMER = re.compile(
     r"\$JS\.(?:API\.CONSUMER\.(?P<verb>CREATE|INFO|DELETE|MSG\.NEXT)|ACK(?:\.[^.]+\.[^.]+(?=(?:\.[^.]+){7}))?)"
     rf"\.(?P<stream>{RESULTS_STREAM}|{LOGS_STREAM})\.(?P<consumer>[^.*>]+)(\..+)?"

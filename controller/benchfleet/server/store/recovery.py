@@ -52,8 +52,10 @@ async def recover(nats: Client, index: Index, previous: Recovered | None) -> Rec
     await index.catch_up(nats)
     if any(ahead):
         log.warning("store_lost", mended_from="results")
-    if any(ahead) or mended:
-        for job in [job for job in state.jobs.values() if index.record(job.id)]:
+    # In a backup, the journal can be older than a deletion.
+    deleted = set(state.jobs_in(index.deleted.jobs))
+    if any(ahead) or mended or deleted:
+        for job in [job for job in state.jobs.values() if job in deleted or index.record(job.id)]:
             state.drop(job)
             job.submission.is_counted = False
         await journal.write_snapshot(snapshot(state))
