@@ -24,8 +24,10 @@ from tests.support.bench import CLUSTER, check_invariants, exit_of, judge_by_det
 TICK = 0.25
 NODE_TIMEOUT = 6.0
 STORMY_SECONDS = 150
+PLACES = {"a": "spine/leaf1", "b": "spine/leaf2", "c": "spine/leaf1"}
 OUTCOMES = [None] * 8 + ["gpu_hang", "crash", "user_error", "driver"]
 JOBS = [{}, {"gpus": 0}, {"gpus": 2, "timeout": 20}, {"gpus": 4}, {"nodes": 2}, {"exclusive": True}, {"each": "node"}]
+JOBS += [{"nodes": 2, "near": True}]
 EXTRAS = [{}, {"repeat": 4}, {"repeat": 3, "max_parallel": 1}, {"priority": 1}, {"cooldown": 1}, {"queue_timeout": 9}]
 EXTRAS += [
     {"artifacts": ["out"], "workdir": "/data", "repeat": 2},
@@ -48,7 +50,7 @@ class Agent:
     def __init__(self, world, name):
         self.world, self.name = world, name
         topology = load_shape("pcie-4")
-        self.inventory = messages.Inventory(topology=topology, slots=4, protocol=PROTOCOL)
+        self.inventory = messages.Inventory(topology=topology, slots=4, protocol=PROTOCOL, network=PLACES[name])
         self.away_until = 0.0
         self.workspaces = frozenset()
         self.reboot()
@@ -159,7 +161,7 @@ class World:
         self.sweeps_due = [STORMY_SECONDS - 30, 10]
         self.epoch = 0
         self.take_over()
-        self.agents = {name: Agent(self, name) for name in "abc"}
+        self.agents = {name: Agent(self, name) for name in PLACES}
 
     def take_over(self):
         self.epoch += 1

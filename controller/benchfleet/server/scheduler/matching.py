@@ -39,7 +39,7 @@ def candidates(fleet: Fleet, need: Need, spare: int | None = None) -> Iterator[N
     else:
         singly = map(fleet.nodes.__getitem__, tried)
         for bucket in fleet.buckets(spare):
-            wanted = len(bucket) if need.near else need.nodes
+            wanted = need.nodes
             for node in bucket.values():
                 if not (wanted and _admits_kind(fleet, need, node)):
                     break
@@ -66,17 +66,26 @@ def alike(
         return {node: [node] for node in admitting(fleet, need, roomy if len(roomy) >= need.nodes else ())}
     gpus = gpus_needed(fleet, need)
     special = {name for name, _ in (*need.tried, *need.shunned_gpus)}
-    groups: dict[Node, list[Node]] = {}
+    groups: dict[object, list[Node]] = {}
     for bucket in fleet.buckets(spare):
         first = next(iter(bucket.values()))
-        if _admits_kind(fleet, need, first) and not first.chooser.miss(gpus):
-            nodes = [node for name, node in bucket.items() if name in allowed and _admits_this(fleet, need, node)]
-            if special:
-                groups |= {node: [node] for node in nodes if node.name in special}
-                nodes = [node for node in nodes if node.name not in special]
-            if nodes:
-                groups[nodes[0]] = nodes
-    return groups
+        if not _admits_kind(fleet, need, first):
+            continue
+        # Buckets also differ by labels, which no longer matter here. Some fleets give each node its own.
+        key: object = first.chooser, first.usable_gpus(need.on_drained), first.taken, first.spare, first.is_idle
+        if key not in groups and first.chooser.miss(gpus):
+            continue
+        group = groups.setdefault(first if first.reservation or first.setup else key, [])
+        for name, node in bucket.items():
+            if name in allowed and _admits_this(fleet, need, node):
+                (groups.setdefault(name, []) if name in special else group).append(node)
+    return {nodes[0]: nodes for nodes in groups.values() if nodes}
+
+
+def all_fitting(fleet: Fleet, need: Need) -> list[Node]:
+    """Every node in service that could run a rank of the gang, once it has room."""
+    groups = alike(fleet, need).items()
+    return [node for first, nodes in groups if fits_when_idle(fleet, need, first) for node in nodes]
 
 
 def are_enough(fleet: Fleet, need: Need, nodes: Iterable[Node]) -> bool:
@@ -116,6 +125,8 @@ def fits_when_idle(fleet: Fleet, need: Need, node: Node) -> bool:
 
 def can_run(fleet: Fleet, need: Need) -> bool:
     """Whether nodes that are in service now could run the job, once they have room."""
+    if need.near:
+        return are_enough(fleet, need, all_fitting(fleet, need))
     fitting = (node for node in candidates(fleet, need) if fits_when_idle(fleet, need, node))
     return are_enough(fleet, need, fitting)
 

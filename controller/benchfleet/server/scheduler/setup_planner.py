@@ -88,7 +88,7 @@ class SetupPlanner:
         cold = sorted(cold, key=self._preference)
         if self._only_pulls or not self._is_placed_gang:
             return cold[: max(lacking, 0)]
-        have = self._ready() + coming
+        have = matching.all_fitting(fleet, need) + coming
         if matching.are_enough(fleet, need, have):
             return []
         room = partial(matching.room_on, fleet, need)
@@ -102,17 +102,14 @@ class SetupPlanner:
         """The cold nodes that have room, the best first. For gangs, they come a whole gang's worth at a time."""
         cold = sorted(cold, key=self._preference)
         if self._is_placed_gang:
-            have = [node for node in self._ready() if matching.room_on(self._fleet, self._need, node)]
+            ready = matching.all_fitting(self._fleet, self._need)
+            have = [node for node in ready if matching.room_on(self._fleet, self._need, node)]
             while chosen := gangs.to_build_on(self._fleet, self._need, have, cold):
                 yield from chosen
                 taken = set(chosen)
                 have, cold = [], [node for node in cold if node not in taken]
         if not self._need.near:
             yield from cold
-
-    def _ready(self) -> list[Node]:
-        groups = matching.alike(self._fleet, self._need).items()
-        return [node for first, nodes in groups if self._fits(first) for node in nodes]
 
     def _may_spread(self) -> bool:
         return not self._only_pulls and all(effort.may_spread for effort in self._efforts)
