@@ -28,6 +28,7 @@ FAREWELL_SECONDS = 3.0
 POLL_SECONDS = 0.05
 DOUBT_SECONDS = {"succeeded": 0.1, "failed": 1.0, "killed": 3.0}
 """How long an attempt's end is held back, in case the signal that ended it is still on its way to the agent."""
+_STOPS_OF_ITS_OWN = ("cancelled", "superseded", "timeout", "stalled", "hung")
 
 log = structlog.get_logger()
 
@@ -132,7 +133,7 @@ class Stay:
         """
         failed = bool(ending.stop) or ending.failed_step is not None
         is_trivial = not failed and ending.seconds < TRIVIAL_SECONDS
-        if not self._has_an_end or is_trivial or ending.stop not in (None, "lost", "start_failed", "not_ready"):
+        if not self._has_an_end or is_trivial or ending.stop in _STOPS_OF_ITS_OWN:
             return ending
         killed = any(step.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL) for step in ending.steps)
         await _wait(self.is_over, DOUBT_SECONDS["succeeded" if not failed else "killed" if killed else "failed"])

@@ -5,6 +5,8 @@ import tomllib
 
 import psutil
 
+from tests.support.cluster import BENCHFLEET, Part
+from tests.support.fleet import SecuredFleet
 from tests.support.waiting import until
 
 REPORT = 'echo "cpus $(grep Cpus_allowed_list /proc/self/status | cut -f2) gpus $CUDA_VISIBLE_DEVICES ${LEAK-}."'
@@ -59,7 +61,7 @@ def test_idle_nodes_leave_and_their_logins_do_not_pile_up(fleet, slurm):
 def test_remove_cancels_running_and_pending_allocations(fleet, slurm):
     added = fleet.lines("add", "--slurm", "--gres=gpu:4", "--count", 2)
     assert [(line["state"], line["pending"]) for line in added] == [("ready", None), (None, "Resources")]
-    fleet("remove", *(line["node"] for line in added))
+    fleet("remove", "slurm-*")
     until(lambda: not slurm.jobs())
     assert fleet.allocations() == {} and fleet.logins() == []
 
@@ -92,3 +94,21 @@ def test_an_agents_error_is_shown(fleet):
 def test_a_home_folder_with_odd_characters_works(fleet, monkeypatch, tmp_path):
     monkeypatch.setenv("BENCHFLEET_HOME", os.fspath(tmp_path / "it's 100%j $HOME"))
     assert [line["state"] for line in fleet.lines("add", "--slurm", "-t 5")] == ["ready"]
+
+
+def test_a_fleet_from_init_takes_an_allocation_and_remove_waits_for_its_job(fleet, slurm, tmp_path):
+    with SecuredFleet(tmp_path / "fleet", nodes=["gpu1"]) as secured:
+        controller = Part(
+            [*BENCHFLEET, "controller", f"--creds={secured.creds('controller')}"], tmp_path / "controller"
+        )
+        try:
+            controller.start().await_event("active")
+            (added,) = fleet.lines("add", "--slurm", "--gres=gpu:1", "--fleet", secured.folder)
+            admin = f"--creds={secured.creds('operator')}"
+            (job,) = fleet.lines("submit", admin, "--", "sleep", 4)
+            fleet("remove", added["allocation"], admin)
+            (record,) = fleet.lines("show", job["submission"], admin)
+            assert (record["state"], len(record["attempts"])) == ("succeeded", 1)
+            assert slurm.jobs() == {} and [path.stem for path in secured.folder.glob("nodes/*")] == ["gpu1"]
+        finally:
+            controller.kill()

@@ -1,12 +1,17 @@
 """However Slurm ends an allocation, its job runs again elsewhere, though it has one attempt and exits with 0."""
 
 import os
+import signal
+from pathlib import Path
 
 import pytest
 
 from tests.support.waiting import until
 
-ONCE_SLOW = """if [ "$BENCHFLEET_ATTEMPT" = 1 ]; then trap 'exit 0' TERM; echo $$ > pid; sleep 600 & wait; fi"""
+ONCE_SLOW = """
+echo $SLURM_TASK_PID > script
+if [ "$BENCHFLEET_ATTEMPT" = 1 ]; then trap 'exit 0' TERM; echo $$ > pid; sleep 600 & wait; fi
+"""
 
 
 def cancel(slurm, allocation):
@@ -22,7 +27,8 @@ def signal_only_the_script(slurm, allocation):
 
 
 def kill(slurm, allocation):
-    slurm.run("scancel", "--full", "--signal=KILL", allocation)
+    """As when the grace after SIGTERM is over. Slurm knows only the script's group, and the keeper is not in it."""
+    os.killpg(int(Path("script").read_text()), signal.SIGKILL)
 
 
 def let_the_time_run_out(slurm, allocation):
@@ -52,3 +58,15 @@ def test_a_job_that_is_cut_off_moves_at_no_cost(fleet, slurm, end, tmp_path):
     (record,) = fleet.lines("show", job["submission"])
     assert [attempt["nodes"][0]["node"] for attempt in record["attempts"]] == [first["node"], second["node"]]
     assert record["attempts"][0]["decision"]["code"] == "node_left"
+
+
+def test_an_allocation_that_slurm_queues_again_comes_back_as_the_same_node(fleet, slurm, tmp_path):
+    (added,) = fleet.lines("add", "--slurm", "--gres=gpu:1")
+    (job,) = fleet.lines("submit", "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
+    until((tmp_path / "pid").exists)
+    slurm.run("scontrol", "requeue", added["allocation"])
+    until(lambda: slurm.jobs() == {added["allocation"]: "PENDING"})
+    assert fleet.allocations() == {}
+    slurm.run("scontrol", "update", f"JobId={added['allocation']}", "StartTime=now")
+    fleet("wait", job["submission"])
+    assert list(fleet.allocations()) == [added["node"]]

@@ -106,7 +106,7 @@ class FleetClient:
 
         Returns once each has joined, has failed or is pending. If sbatch refuses, it raises `InputError`.
         """
-        from benchfleet.client.slurm.allocations import Allocations, Wish
+        from benchfleet.client.hosts.slurm.allocations import Allocations, Wish
 
         wish = Wish.checked(options, count, str(idle_exit), agent_flags)
         async with self._managing(fleet, "add a node") as (client, authority):

@@ -10,8 +10,8 @@ from benchfleet.client.hosts.destinations import split_names
 from benchfleet.client.hosts.reports import Removed
 from benchfleet.client.hosts.roster import FleetCalls, Roster
 from benchfleet.client.hosts.session import open_session
-from benchfleet.client.slurm.allocations import Allocations
-from benchfleet.client.slurm.folder import PREFIX
+from benchfleet.client.hosts.slurm.allocations import Allocations
+from benchfleet.client.hosts.slurm.folder import PREFIX
 from benchfleet.local.members import Member, editing_members, read_members
 from benchfleet.local.ssh import Prompts
 from benchfleet.local.tunnels import Tunnel, supervise

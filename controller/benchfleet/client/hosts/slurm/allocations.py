@@ -10,9 +10,9 @@ from benchfleet.client.hosts.adding import check_agent_flags
 from benchfleet.client.hosts.authority import Authority, LocalAuthority, NotInForce
 from benchfleet.client.hosts.reports import Added
 from benchfleet.client.hosts.roster import FleetCalls, Roster
-from benchfleet.client.slurm import commands
-from benchfleet.client.slurm.commands import Queued
-from benchfleet.client.slurm.folder import PREFIX, AllocationFolder, job_of
+from benchfleet.client.hosts.slurm import commands
+from benchfleet.client.hosts.slurm.commands import Queued
+from benchfleet.client.hosts.slurm.folder import PREFIX, AllocationFolder, job_of
 from benchfleet.local.cluster import LocalCluster
 from benchfleet_proto.api import NodeView
 from benchfleet_proto.errors import BenchfleetError, InputError
