@@ -43,7 +43,7 @@ PreemptMode=CANCEL
 GresTypes=gpu
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4
 PartitionName=gpu Nodes=ALL Default=YES PriorityTier=1
-PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=10
 """
 
 

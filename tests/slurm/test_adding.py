@@ -112,3 +112,8 @@ def test_a_fleet_from_init_takes_an_allocation_and_remove_waits_for_its_job(flee
             assert slurm.jobs() == {} and [path.stem for path in secured.folder.glob("nodes/*")] == ["gpu1"]
         finally:
             controller.kill()
+
+
+def test_a_job_that_slurm_would_never_start_is_not_left_pending(fleet, slurm):
+    assert "(PartitionTimeLimit)" in fleet("add", "--slurm", "-p urgent -t 60", status=1).stdout
+    assert slurm.jobs() == {} and fleet.logins() == []

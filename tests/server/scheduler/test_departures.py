@@ -4,6 +4,7 @@ from benchfleet.server.scheduler.facts import GpusExpected
 from benchfleet.server.scheduler.retries import MAX_FREE_MOVES
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Assign, Condition, Held, Refuse
+from benchfleet_proto.topology import Gpu, Topology
 from tests.support.bench import CLUSTER, NODE_TIMEOUT, Bench
 
 IDLE, ENDING = Condition(leaving="it was idle"), Condition(leaving="its allocation ended")
@@ -128,7 +129,8 @@ def test_a_temporary_node_that_falls_silent_is_gone_but_may_return():
 
 @pytest.mark.parametrize("from_snapshot", [False, True])
 def test_jobs_do_not_fall_back_to_a_cpu_when_the_last_gpu_node_leaves(from_snapshot):
-    bench = Bench(gpu="single", laptop="cpu")
+    bench = Bench(laptop="cpu")
+    bench.add_node("gpu", "single", topology=Topology(gpus=(Gpu(index=0),), links=(("X",),)))
     job = bench.submit()
     bench.beat("gpu", condition=ENDING, is_last=True)
     bench.restart(from_snapshot)

@@ -111,6 +111,8 @@ def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
         decision = Reason("cancelled", f"cancelled by {attempt.cancelled_by}")
     elif diagnosis:
         state, decision = "failed", _decide_retry(context, attempt, diagnosis)
+        if isinstance(decision, retries.Retry) and decision.reason.code == "node_left":
+            diagnosis = replace(diagnosis, advice="A job with a `timeout` goes only to nodes that stay for that long.")
         gone = [context.state.fleet.gone.get(name) for name in job.need.pinned_nodes if name not in nodes]
         if gone and isinstance(decision, retries.Retry):
             state, decision = "cancelled", retries.stranded(gone[0].reason if gone[0] else "its node is gone")

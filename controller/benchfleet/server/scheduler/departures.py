@@ -55,7 +55,7 @@ def forget(
     if not may_return:
         context.order(node, Refuse(reason))
     incarnation, session = (None, None) if may_return else (node.incarnation, node.session)
-    gpus_are_missed = bool(state.jobs) and state.fleet.counts_gpus_of(node)
+    gpus_are_missed = bool(state.jobs) and node.has_real_gpus
     context.decide(facts.NodeGone(node.name, reason, incarnation, session, gpus_are_missed))
     context.announce("node.left", node=node.name, reason=Reason("removed" if is_removal else "left", reason))
     give_up_work(context, judge, node, reason)

@@ -125,6 +125,10 @@ class Node:
         return mismatch("its agent", self.inventory.protocol) or self.condition.problem
 
     @property
+    def has_real_gpus(self) -> bool:
+        return bool(self.inventory.driver_problem) or any(not gpu.simulated for gpu in self.gpus.values())
+
+    @property
     def is_leaving(self) -> bool:
         return self.condition.leaving is not None
 
@@ -187,9 +191,6 @@ class Fleet:
     def awaits_gpus(self) -> bool:
         """Whether the nodes with GPUs have all left, or have yet to come."""
         return not self._with_gpus and (self.gpus_are_missed or self.expects_gpus)
-
-    def counts_gpus_of(self, node: Node) -> bool:
-        return node.name in self._with_gpus
 
     def join(self, name: str, incarnation: str, inventory: Inventory, digest: str) -> Node:
         self._network = None
@@ -324,8 +325,7 @@ def is_named(name: str, patterns: tuple[str, ...]) -> bool:
 
 def _has_gpus(node: Node) -> bool:
     """Whether the node counts as having GPUs. Real ones count while it is lost, so no job falls back to a CPU."""
-    real = node.inventory.driver_problem or any(not gpu.simulated for gpu in node.gpus.values())
-    return bool(real or (node.gpus and not node.lost))
+    return node.has_real_gpus or (bool(node.gpus) and not node.lost)
 
 
 def _kind(node: Node) -> tuple[Hashable, ...]:

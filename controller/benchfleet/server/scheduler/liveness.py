@@ -97,8 +97,7 @@ class Liveness:
         if known is None and beat.inventory.start_drained:
             context.decide(facts.HoldChanged(name, None, "drained", "the agent was started drained"))
         # Slurm has given what was asked for, and it holds no real GPU after all.
-        has_none = not beat.inventory.driver_problem and all(gpu.simulated for gpu in beat.inventory.topology.gpus)
-        if known is None and beat.inventory.allocation and has_none and awaited_gpus:
+        if awaited_gpus and beat.inventory.allocation and not context.state.fleet.nodes[name].has_real_gpus:
             context.decide(facts.GpusExpected(False))
         context.announce("node.joined", node=name)
         return context.state.fleet.nodes[name]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ ENDING_SECONDS = 35.0
 JOIN_SECONDS = 120.0
 BROKER_SECONDS = 10.0
 """How long a running agent gets to join, and how long it may fail to reach the broker."""
+
+_NEVER_STARTS = re.compile(r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|PerJob")
+"""Reasons for which a job is pending until somebody changes it, or the site's limits."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,8 @@ class _Watch:
             return added(f"it has joined, but takes no jobs: {view.reason}" if view.state == "unhealthy" else None)
         if job is None:
             return added() if self._folder.has_left(node) else added(self._why_ended(node))
+        if _NEVER_STARTS.search(job.reason):
+            return added(f"Slurm would never start it ({job.reason}); ask for less, or for another partition")
         if job.state != "RUNNING":
             patience = UNDECIDED_SECONDS if job.reason == "None" else PENDING_SECONDS
             reason = job.state.lower() if job.reason == "None" else job.reason
