@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchfleet.local.broker import choose_port
-from tests.support.waiting import until
+from benchmarks.rig import until
 
 SSHD = shutil.which("sshd", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
 
@@ -59,7 +59,7 @@ class Sshd:
             Path("/run/sshd").mkdir(exist_ok=True)
         command = [SSHD, "-D", "-f", str(self.folder / "sshd_config"), "-E", str(self.folder / "sshd.log")]
         self._process = subprocess.Popen(command)
-        until(self._listens)
+        until(self._listens, seconds=30)
         return self
 
     def __exit__(self, *_: object) -> None:

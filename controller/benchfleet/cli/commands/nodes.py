@@ -33,7 +33,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         header = ["NODE", "STATE", "GPUS", "USE", "JOBS", "NETWORK", "LABELS", "NOTE"]
         print(format_table(header, map(_row, nodes), fold=True))
     else:
-        say("no node has joined; start benchfleet-agent on a host")
+        say("no node has joined; run `benchfleet add HOST`, or start benchfleet-agent on a host")
     return 0
 
 

@@ -44,5 +44,5 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         network = "" if args.node else render_network(nodes)
         print("\n\n".join(filter(None, [*(render(node, colour) for node in nodes), network])))
     else:
-        say("no node has joined; start benchfleet-agent on a host")
+        say("no node has joined; run `benchfleet add HOST`, or start benchfleet-agent on a host")
     return 0
