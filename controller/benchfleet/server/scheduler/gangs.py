@@ -17,6 +17,8 @@ from benchfleet_proto.topology import link_rank
 Placement = list[tuple[Node, Choice]]
 """The node and the GPUs of each rank of an attempt."""
 
+MAX_NEIGHBOURS_TRIED_SINGLY = 128
+"""With more nodes than this near those that changed, going through the fleet's index is quicker."""
 _NAME, _LOCATION = attrgetter("name"), attrgetter("location")
 
 
@@ -29,7 +31,7 @@ def place(fleet: Fleet, need: Need, offers: Placement, alike: Mapping[Node, list
         return None
     tried = dict(need.tried)
     untried = [offer for offer in offers if offer[0].name not in tried]
-    for by_model in (True, False):
+    for by_model in (True, False) if len({choice.model for _, choice in offers}) > 1 else (True,):
         for allowed in (untried, offers) if len(untried) < len(offers) else (offers,):
             found = [best for pool in _pools(allowed, by_model) if (best := _closest(fleet, need, pool, alike))]
             if found:
@@ -112,6 +114,20 @@ def least_missed(fleet: Fleet, need: Need, equals: Placement) -> tuple[Node, Cho
     in_order = (node for node in fleet.network.least_missed_first(idle) if node.place in choices)
     node = next(matching.admitting(fleet, need, in_order))
     return node, choices[node.place]
+
+
+def nearby(fleet: Fleet, need: Need, changed: Mapping[str, Node] | None, spare: int = -1) -> list[Node] | None:
+    """The only nodes worth a look for a `near` gang, after these have changed. None if all are.
+
+    Only a switch or a domain with enough nodes that have `spare` GPUs counts.
+    """
+    if changed is None or not need.near:
+        return None
+    found: dict[Node, None] = {}
+    for there in fleet.network.neighbourhoods(changed.values()):
+        if len(roomy := [node for node in there if node.spare >= spare]) >= need.nodes:
+            found |= dict.fromkeys(roomy)
+    return list(found) if len(found) <= MAX_NEIGHBOURS_TRIED_SINGLY else None
 
 
 def reserve_near(

@@ -98,15 +98,11 @@ class Network(Generic[H]):
                     found.setdefault(zone, []).extend(there)
         return found
 
-    def neighbours(self, hosts: Iterable[H], most: int) -> list[H] | None:
-        """The hosts that share a leaf switch or a domain with one of these. None if there are more than `most`."""
-        found: dict[H, None] = {}
-        for host in hosts:
-            for zone in self._zones_of[host.location][:2]:
-                found |= dict.fromkeys(self._members.get(zone, ()))
-            if len(found) > most:
-                return None
-        return list(found)
+    def neighbourhoods(self, hosts: Iterable[H]) -> list[list[H]]:
+        """The hosts of each leaf switch and each domain that has one of these."""
+        locations = dict.fromkeys(host.location for host in hosts)
+        zones = dict.fromkeys(zone for location in locations for zone in self._zones_of[location][:2])
+        return [self._members[zone] for zone in zones if zone.is_near]
 
     def _zones_for(self, location: Location, by_nvlink: bool) -> tuple[Zone, ...]:
         zones = self._zones_of[location]

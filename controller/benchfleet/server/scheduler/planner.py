@@ -22,8 +22,6 @@ from benchfleet_proto.api import Pin
 
 MAX_NODES_TRIED_SINGLY = 32
 """With more changed nodes than this, going through the fleet's index is quicker."""
-MAX_NEIGHBOURS_TRIED_SINGLY = 128
-"""Likewise for the nodes that are near the changed ones."""
 OPTIONS_UNDER_BACKLOG = 2
 CELLS_COMPARED = 16
 """How far into its round a sweep looks for a cell that has not run on the GPUs that are free."""
@@ -168,11 +166,8 @@ class Planner:
             changed |= fleet.changed
         nodes: Iterable[Node]
         alike: dict[Node, list[Node]] = {}
-        nearby = None
-        if need.near and changed is not None:
-            nearby = fleet.network.neighbours(changed.values(), MAX_NEIGHBOURS_TRIED_SINGLY)
         if need.nodes > 1:
-            nodes = alike = matching.alike(fleet, need, spare, nearby)
+            nodes = alike = matching.alike(fleet, need, spare, gangs.nearby(fleet, need, changed, spare))
         elif changed is None or len(changed) > MAX_NODES_TRIED_SINGLY:
             nodes = matching.candidates(fleet, need, spare)
         elif nodes := [node for node in changed.values() if node.spare >= spare]:
@@ -195,7 +190,7 @@ class Planner:
         if not need.is_small:
             self._fair_share.note_blocked(line, need)
         if not line.reserved and need.near:
-            alike = matching.alike(fleet, need, among=None if newly_blocked else nearby)
+            alike = matching.alike(fleet, need, among=None if newly_blocked else gangs.nearby(fleet, need, changed))
             suitable = {node: alike[node] for node in _fit_for_group(fleet, line, need, alike)}
             gangs.reserve_near(fleet, self._queue, line, need, suitable, now)
         elif not line.reserved and not need.is_small:
