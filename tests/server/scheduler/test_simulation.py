@@ -9,12 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 from benchfleet.jobfile import load_job
-from benchfleet.server.scheduler import facts, submissions
+from benchfleet.server.scheduler import changes, facts, submissions
 from benchfleet.server.scheduler.core import Core
 from benchfleet.server.scheduler.learning import FIRST_SAMPLE
 from benchfleet.server.scheduler.snapshot import snapshot
 from benchfleet.server.scheduler.views import JobViews
 from benchfleet_proto import messages
+from benchfleet_proto.changes import Change
 from benchfleet_proto.experiments import LaunchOrder
 from benchfleet_proto.protocol import PROTOCOL
 from benchfleet_proto.shapes import load_shape
@@ -35,6 +36,7 @@ EXTRAS += [
     {"same_node": ["n"], "repeat": 2},
     {"same_node": ["n"], "repeat": 2, "max_parallel": 3},
 ]
+CHANGES = [Change(paused=True), Change(paused=False), Change(priority=2), Change(max_parallel=2)]
 TOO_LARGE = {"command": "too-large", "matrix": {"n": list(range(1, 31))}}
 """Two thirds of its cells fail each time. With the command `flaky`, a retry may mend them."""
 SWEEP_EXTRAS = [{}, {"max_parallel": 4}, {"queue_timeout": 60}, {"same_node": ["n"]}, {"gpus": 0}]
@@ -159,14 +161,21 @@ class World:
         self.acknowledged, self.unstored = set(), set()
         self.results, self.starts, self.ever_lost = {}, Counter(), set()
         self.sweeps_due = [STORMY_SECONDS - 30, 10]
-        self.epoch = 0
+        self.epoch, self.cap = 0, 6 if seed % 3 == 2 else None
         self.take_over()
         self.agents = {name: Agent(self, name) for name in PLACES}
 
     def take_over(self):
         self.epoch += 1
         self.unstored.clear()
-        self.core = Core(replayed(self.journal, self.now), judge_by_detail, CLUSTER, NODE_TIMEOUT, self.chance)
+        self.core = Core(
+            replayed(self.journal, self.now),
+            judge_by_detail,
+            CLUSTER,
+            NODE_TIMEOUT,
+            self.chance,
+            max_gpus_per_owner=self.cap,
+        )
         self.core.liveness.listen_afresh()
 
     def post(self, deliver):
@@ -207,7 +216,9 @@ class World:
     def disturb(self):
         chance, core = self.chance, self.core
         agent = chance.choice(list(self.agents.values()))
-        match chance.choices(["none", "submit", "cancel", "restart", "reboot", "partition"], [200, 20, 3, 2, 1, 2])[0]:
+        match chance.choices(
+            ["none", "submit", "cancel", "restart", "reboot", "partition", "change"], [200, 20, 3, 2, 1, 2, 6]
+        )[0]:
             case "submit" if any(
                 not node.lost and node.sound and not node.quarantined for node in core.state.fleet.nodes.values()
             ):
@@ -231,6 +242,9 @@ class World:
             case "cancel" if core.state.jobs:
                 job = chance.choice(list(core.state.jobs))
                 core.cancel([(job, job + 1)], "x")
+            case "change" if core.state.jobs:
+                job = chance.choice(list(core.state.jobs))
+                changes.change_jobs(core.context, [(job, job + 5)], chance.choice(CHANGES), "x")
             case "restart":
                 agent.restart()
             case "reboot":
@@ -271,12 +285,14 @@ def own_attempts(record):
 def visible(state):
     views = JobViews(state)
     jobs = {
-        job.id: (views.record(job).attempts, job.attempt and job.attempt.cancelled_by) for job in state.jobs.values()
+        job.id: (views.record(job).attempts, job.attempt and job.attempt.cancelled_by, job.paused_by, job.spec.priority)
+        for job in state.jobs.values()
     }
     return (
         jobs,
         list(state.results.items),
         state.next_id,
+        {number: (one.outcomes, one.spec.max_parallel) for number, one in state.submissions.items()},
         {number: list(submission.lessons.as_facts(number)) for number, submission in state.submissions.items()},
         {token: setup.setup for token, setup in state.workspaces.setups.items()},
         {number: (list(trial.followers), trial.follows) for number, trial in state.submissions.items()},
@@ -294,6 +310,7 @@ def test_every_acknowledged_job_gets_one_result_and_no_gpu_is_given_twice(seed):
     assert (
         visible(replayed(world.journal)) == visible(world.core.state) == visible(replayed(snapshot(world.core.state)))
     )
+    changes.change_jobs(world.core.context, [(1, world.core.state.next_id)], Change(paused=False), "x")
     while world.core.state.jobs or any(agent.held for agent in world.agents.values()):
         world.tick()
         assert world.now < 6 * STORMY_SECONDS, "jobs are stuck"

@@ -61,8 +61,9 @@ class FairShare:
                 self._reopen(holder.reserving)
 
     def _has_gained_on(self, rival: Holding, holder: Holding) -> bool:
+        """Whether the rival stands better than at its worst since the last review, when it may have been tried."""
         return any(
-            _order(ours_now, theirs_now) < _order(ours_before, theirs_before)
+            _order(ours_now, theirs_now) < _order(max(ours_before, ours_now), min(theirs_before, theirs_now))
             for ours_before, ours_now in self._counts(rival)
             for theirs_before, theirs_now in self._counts(holder)
         )
