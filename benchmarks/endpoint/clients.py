@@ -17,10 +17,12 @@ class Load:
     url: str
     model: str
     tokenizer: str
-    concurrency: int
+    concurrency: int | None
     requests: int
-    isl: int
-    osl: int
+    isl: int | None = None
+    osl: int | None = None
+    trace: Path | None = None
+    """A Mooncake trace, which gives the lengths. With no `concurrency`, it gives the times too."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Figures:
     itl_ms: float
     latency_ms: float
     tokens_per_s: float
+    late_p99_ms: float | None = None
 
 
 def run_benchfleet(load: Load) -> Figures:
@@ -38,6 +41,8 @@ def run_benchfleet(load: Load) -> Figures:
         "--endpoint-url": load.url,
         "--requests": load.requests,
         "--std": 0,
+        "--dataset": load.trace,
+        "--replay": None if load.concurrency else 1,
     }
     with tempfile.TemporaryDirectory() as folder:
         launched_at = time.monotonic()
@@ -46,19 +51,26 @@ def run_benchfleet(load: Load) -> Figures:
     if level["failed"]:
         raise SystemExit(f"benchfleet's requests failed: {level['warnings']}")
     medians = [level[name]["p50"] or 0.0 for name in ("ttft_ms", "itl_ms", "latency_ms")]
-    return Figures(launched_at, medians[0], medians[1], medians[2], level["output_tokens_per_s"])
+    return Figures(
+        launched_at, medians[0], medians[1], medians[2], level["output_tokens_per_s"], level["late_ms"]["p99"]
+    )
 
 
 def run_aiperf(program: str, load: Load) -> Figures:
+    lengths = {} if load.trace else {"max_tokens": load.osl, "min_tokens": load.osl}
     flags = {
         "--url": load.url,
         "--endpoint-type": "chat",
         "--request-count": load.requests,
-        "--extra-inputs": json.dumps({"max_tokens": load.osl, "min_tokens": load.osl, "ignore_eos": True}),
+        "--extra-inputs": json.dumps(lengths | {"ignore_eos": True}),
+        "--input-file": load.trace,
+        "--custom-dataset-type": load.trace and "mooncake_trace",
         "--artifact-dir": "out",
         "--ui": "none",
     }
     switches = ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
+    if load.trace:
+        switches.append("--no-fixed-schedule" if load.concurrency else "--fixed-schedule")
     with tempfile.TemporaryDirectory() as folder:
         launched_at = time.monotonic()
         _run([program, "profile", *switches], flags, load, folder)
@@ -69,11 +81,15 @@ def run_aiperf(program: str, load: Load) -> Figures:
     return Figures(launched_at, medians[0], medians[1], medians[2], found["output_token_throughput"]["avg"])
 
 
+def verdict_of(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
 def _run(program: list[str], flags: dict[str, object], load: Load, folder: str) -> str:
     shared = {name: getattr(load, name) for name in ("model", "tokenizer", "concurrency", "isl", "osl")}
     flags = flags | {f"--{name}": value for name, value in shared.items()}
     done = subprocess.run(
-        program + [str(word) for pair in flags.items() for word in pair],
+        program + [str(word) for pair in flags.items() if pair[1] is not None for word in pair],
         cwd=folder,
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
         capture_output=True,

@@ -3,17 +3,28 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import httptools
 import uvloop
 
 MODEL = "mock"
+LONGEST_PROBE = 100  # characters
+MAX_PROMPTS_KEPT = 300
+
+
+class Served(NamedTuple):
+    asked_at: float
+    first_at: float
+    last_at: float
+    tokens: int
+    prompt: str  # only of the first requests
 
 
 def _chunk(data: str) -> bytes:
@@ -35,7 +46,8 @@ _END = _chunk("[DONE]") + b"0\r\n\r\n"
 
 
 class _Chat(asyncio.Protocol):
-    def __init__(self, ttft: float, itl: float, served: list[tuple[float, float, float]]) -> None:
+    def __init__(self, ttft: float, itl: float, served: list[Served], asked: "Asked", keeps_prompts: bool) -> None:
+        self._asked, self._keeps_prompts = asked, keeps_prompts
         self._ttft, self._itl, self._served = ttft, itl, served
         self._body: list[bytes] = []
         self.on_body = self._body.append
@@ -46,8 +58,10 @@ class _Chat(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._asked_at = time.monotonic()
         self._parser.feed_data(data)
+
+    def on_message_begin(self) -> None:
+        self._asked_at = time.monotonic()
 
     def on_url(self, url: bytes) -> None:
         self._path = url
@@ -56,7 +70,7 @@ class _Chat(asyncio.Protocol):
         body = b"".join(self._body)
         self._body.clear()
         if self._path == b"/v1/chat/completions":
-            self._begin(json.loads(body))
+            self._asked.put_nowait((self, body))
         elif self._path == b"/served":
             self._reply(self._served)
             self._served.clear()
@@ -67,9 +81,10 @@ class _Chat(asyncio.Protocol):
         body = json.dumps(value).encode()
         self._transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
-    def _begin(self, request: dict[str, Any]) -> None:
+    def begin(self, request: dict[str, Any]) -> None:
         self._tokens = request.get("max_tokens") or request["max_completion_tokens"]
-        usage = {"prompt_tokens": request["messages"][-1]["content"].count(" ") + 1, "completion_tokens": self._tokens}
+        self._prompt = request["messages"][-1]["content"]
+        usage = {"prompt_tokens": self._prompt.count(" ") + 1, "completion_tokens": self._tokens}
         self._ending = _FINISH + _event(choices=[], usage=usage) + _END
         self._first_at = self._asked_at
         if self._ttft:
@@ -97,33 +112,50 @@ class _Chat(asyncio.Protocol):
 
     def _end(self, last_at: float) -> None:
         self._transport.write(self._ending)
-        if self._tokens > 1:  # a request for one token is a probe, not load
-            self._served.append((self._asked_at, self._first_at, last_at))
+        if self._tokens > 1 or (self._keeps_prompts and len(self._prompt) > LONGEST_PROBE):
+            prompt = self._prompt if self._keeps_prompts and len(self._served) < MAX_PROMPTS_KEPT else ""
+            self._served.append(Served(self._asked_at, self._first_at, last_at, self._tokens, prompt))
 
 
-async def _serve(ttft: float, itl: float) -> None:
-    served: list[tuple[float, float, float]] = []
+Asked = asyncio.Queue[tuple[_Chat, bytes]]
+
+
+async def _answer(asked: Asked) -> None:
+    """Answer one request in each turn of the loop, so that those of a burst are noted as they come."""
+    while True:
+        chat, body = await asked.get()
+        chat.begin(json.loads(body))
+        await asyncio.sleep(0)
+
+
+async def _serve(ttft: float, itl: float, keeps_prompts: bool) -> None:
+    served: list[Served] = []
+    asked: Asked = asyncio.Queue()
+    answering = asyncio.create_task(_answer(asked))
     server = await asyncio.get_running_loop().create_server(
-        lambda: _Chat(ttft, itl, served), "127.0.0.1", 0, backlog=4096
+        lambda: _Chat(ttft, itl, served, asked, keeps_prompts), "127.0.0.1", 0, backlog=4096
     )
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # so that it cannot outlive the benchmark
+    answering.cancel()
 
 
 @contextlib.contextmanager
-def running(ttft_ms: float, itl_ms: float) -> Iterator[str]:
+def running(ttft_ms: float, itl_ms: float, keeps_prompts: bool = False) -> Iterator[str]:
     """The URL of a mock in its own process."""
-    command = [sys.executable, "-P", __file__, str(ttft_ms / 1000), str(itl_ms / 1000)]
+    command = [sys.executable, "-P", __file__, str(ttft_ms / 1000), str(itl_ms / 1000), "keep" * keeps_prompts]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
         yield f"http://127.0.0.1:{int(process.stdout.readline())}"
 
 
-def take_served(url: str) -> list[tuple[float, float, float]]:
-    """For each request since the last call: when it came, and when its first and last tokens were written."""
+def take_served(url: str) -> list[Served]:
+    """The requests since the last call, less the probes for one token."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/served") as answer:
-        return [tuple(times) for times in json.load(answer)]
+        return [Served(*fields) for fields in json.load(answer)]
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(float(sys.argv[1]), float(sys.argv[2])))
+    # Or the kernel would wake it on the core of the client that wrote to it, and hold that client up.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    uvloop.run(_serve(float(sys.argv[1]), float(sys.argv[2]), bool(sys.argv[3])))

@@ -60,6 +60,7 @@ class Driver:
         async with asyncio.TaskGroup() as group:
             preparing = group.create_task(self._preparer.run())
             await self._preparer.stocked.wait()
+            await self._server.pool.open_ahead(min(self._preparer.opening_burst, MAX_STARTED_AT_ONCE))
             async with self.watch.counting() if self.watch else contextlib.nullcontext():
                 await self._measure(on_progress)
             preparing.cancel()

@@ -13,6 +13,7 @@ from benchfleet_proto.units import MIB
 MAX_PREPARED_BYTES = 64 * MIB
 MAX_PREPARED_REQUESTS = 2000
 LOW_STOCK_SHARE = 0.25
+OPENING_SECONDS = 0.05
 CLEARANCE_SECONDS = 0.001  # no step starts this soon before a request is due
 
 Prepared = tuple[Script, bytes]
@@ -24,6 +25,8 @@ class Preparer:
 
     def __init__(self, workload: Workload, server: Server, load: Load) -> None:
         self.next_due = math.inf  # on `perf_counter`
+        self.opening_burst = 0
+        """How many requests are due within `OPENING_SECONDS` of the start."""
         self.error: InputError | None = None
         self.stocked = asyncio.Event()
         self._workload, self._server, self._load = workload, server, load
@@ -35,6 +38,7 @@ class Preparer:
         try:
             async for script in self._workload.scripts(self._load, self._give_way):
                 first = script.turns[0]
+                self.opening_burst += script.due is not None and script.due < OPENING_SECONDS
                 request = self._server.request(first.messages, first.output_tokens, script.fields)
                 if len(script.turns) == 1:
                     first.messages = []

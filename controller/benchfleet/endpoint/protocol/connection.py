@@ -5,6 +5,7 @@ hundreds of streams, both would be measured as the server's latency.
 """
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
@@ -16,6 +17,7 @@ import httptools
 
 from benchfleet.endpoint.address import Address
 from benchfleet.endpoint.plan import Headers
+from benchfleet.endpoint.protocol.backlog import Backlog
 from benchfleet_proto import __version__
 from benchfleet_proto.units import MIB, format_duration
 
@@ -50,13 +52,18 @@ class Exchange:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, backlog: Backlog | None) -> None:
+        self._backlog = backlog
         self.reusable = False
         self.received = 0
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.reusable and not self.transport.is_closing()
 
     async def perform(self, exchange: Exchange, timeout: float) -> None:
         self._exchange = exchange
@@ -82,7 +89,18 @@ class _Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        now = time.perf_counter()
+        if self._backlog:
+            self._backlog.add(self._parse, data, time.perf_counter())
+        else:
+            self._parse(data, time.perf_counter())
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._backlog:
+            self._backlog.add(lambda *_: self._end(error), b"", 0)
+        else:
+            self._end(error)
+
+    def _parse(self, data: bytes, now: float) -> None:
         if self._done is None or self._done.done():
             self.reusable = False
             self.transport.abort()
@@ -101,7 +119,7 @@ class _Connection(asyncio.Protocol):
         if self._complete:
             self._finish()
 
-    def connection_lost(self, error: Exception | None) -> None:
+    def _end(self, error: Exception | None) -> None:
         self.reusable = False
         if self._done is None:
             return
@@ -154,6 +172,8 @@ class Pool:
         self._tls = ssl.create_default_context() if address.tls else None
         self._peer = address.host
         self.opened = 0
+        self.backlog: Backlog | None = None
+        """Where new connections put what they read. Without one, it is parsed at once."""
         self.reuse_after_streams = True
         usual = {"Host": address.authority, "User-Agent": f"benchfleet/{__version__}", "Accept": accept}
         usual |= {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
@@ -167,7 +187,7 @@ class Pool:
         return f"POST {target} HTTP/1.1\r\n{self._post_headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
     async def perform(self, exchange: Exchange, timeout: float) -> None:
-        while self._idle and not self._idle[-1].reusable:
+        while self._idle and not self._idle[-1].is_ready:
             self._idle.pop()
         if self._idle:
             connection = self._idle.pop()
@@ -179,6 +199,14 @@ class Pool:
                     raise
                 exchange.resent = True
         return await self._perform_on(await self._connect(min(timeout, CONNECT_SECONDS)), exchange, timeout)
+
+    async def open_ahead(self, count: int) -> None:
+        """Have connections ready for a level's first requests, as the later ones find kept connections too."""
+        with contextlib.suppress(RequestError):  # those requests will meet it again, and report it
+            for _ in range(count - len(self._idle) if self.reuse_after_streams else 0):
+                connection = await self._connect(CONNECT_SECONDS)
+                connection.reusable = True
+                self._idle.append(connection)
 
     def close_idle(self) -> None:
         while self._idle:
@@ -197,7 +225,11 @@ class Pool:
         try:
             async with asyncio.timeout(timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    _Connection, self._peer, self._address.port, ssl=self._tls, server_hostname=name
+                    lambda: _Connection(self.backlog),
+                    self._peer,
+                    self._address.port,
+                    ssl=self._tls,
+                    server_hostname=name,
                 )
         except OSError as error:
             ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)

@@ -11,6 +11,7 @@ import msgspec
 from benchfleet.endpoint.address import ROUTES
 from benchfleet.endpoint.datasets.rows import Message, text_of
 from benchfleet.endpoint.plan import ANSWER_LENGTH_FIELDS, DEFAULT_MODEL, Plan
+from benchfleet.endpoint.protocol.backlog import Backlog
 from benchfleet.endpoint.protocol.connection import Exchange, Pool, RequestError
 from benchfleet.endpoint.protocol.stream import Stream, error_text
 from benchfleet.endpoint.protocol.timing import Timing, milliseconds
@@ -37,6 +38,7 @@ class Server:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.pool = Pool(plan.address, plan.api_key, plan.headers)
+        self.pool.backlog = None if plan.pace == "concurrency" else Backlog()
         self.model = plan.model or DEFAULT_MODEL
         self.model_root: str | None = None  # what vLLM loaded, where it serves that under another name
         self.context: int | None = None  # the most tokens that a request may have, where the server says
