@@ -73,6 +73,10 @@ def texts_of(survey):
         "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens\n5,,43,A,1200,7\n7.5,x,2,A,40,9\n",
         "sep=;\nMy trace;;\n;;\nREQUEST_TOKENS; timestamp ;response tokens\n1.200;5;7\n;;\n40;7,5;9,0\n",
         '"Timestamp"\t"Request tokens"\t"Response tokens"\n5\t"1,200"\t7\n7.5\t40.0\t9\n',
+        AZURE.replace("2023-11-16", "11/16/2023").replace("2023-11-17 00", "17.11.2023 0"),
+        "Timestamp;Request tokens;Response tokens\n1.125;1200;7\n3.625;40;9\n",
+        "timestamp;input_length;output_length\n500;1200;7\n3.000;40;9\n",
+        'timestamp,input_length,output_length\n"1,000",1200,7\n"3,500",40,9\n',
         AZURE.replace("23:59:59.0000000", "22:59:59-01:00").replace("01.5000000", "01.5Z"),
         AZURE.replace("\n2023-11-17", "\n\ufeffTIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-17"),
     ],
@@ -143,6 +147,7 @@ def test_smaller_blocks_are_recognised(surveyed):
         (BURSTGPT.replace("GPT-4", '"GPT-4'), "line 4: its quotes do not pair up"),
         (AZURE.replace(",9", ""), "line 3: it has no count of output tokens"),
         (AZURE.replace("2023-11-17 00:", ""), "line 3: its timestamp '00:01.5000000' is not a date and time"),
+        (AZURE.replace("2023-11-17", "01/02/2024"), "line 3: its timestamp '01/02/2024"),
         (AZURE.partition("\n")[2], "no header names its columns"),
         (AZURE.partition("\n")[0], "it is empty"),
         (SHAREGPT.replace('"value": "more"', '"value": 1'), "line 2: each turn of its conversation needs"),
@@ -189,9 +194,9 @@ def test_a_part_of_a_trace_is_its_earliest(surveyed, order, flags, count):
     assert [row.seconds for row in surveyed(text, "--replay=2", *flags).timetable(2)] == list(range(count))
 
 
-def test_a_sorted_trace_is_not_read_to_its_end(surveyed, monkeypatch):
+def test_a_nearly_sorted_trace_is_not_read_to_its_end(surveyed, monkeypatch):
     monkeypatch.setattr(dataset, "ROWS_THAT_SHOW_ORDER", 200)
-    text = "Timestamp,Request tokens,Response tokens\n" + "".join(f"{at},1,1\n" for at in range(300)) + "bad\n"
+    text = "Timestamp,Request tokens,Response tokens\n" + "".join(f"{at ^ 1},1,1\n" for at in range(330)) + "bad\n"
     assert len(surveyed(text, "--replay", "--requests=3").dataset.timetable(math.inf)) == 3
 
 

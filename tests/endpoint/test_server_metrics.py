@@ -1,8 +1,12 @@
 import itertools
 import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from benchfleet.endpoint.load.watching import Gauges
+from benchfleet.endpoint.output.server_figures import server_figures
 from benchfleet.endpoint.protocol.metrics_page import parse_page
 
 ONE = ("--concurrency", 1, "--requests", 1)
@@ -79,3 +83,8 @@ def test_the_key_and_the_headers_go_only_to_the_server_under_test(bench, server,
         assert bench(*ONE, "--header", "X-Team: a", "--server-metrics", page).levels[0]["server"]["preemptions"] == 0
     assert {(headers["X-Team"], headers["Authorization"]) for headers in other_server.headers} == {(None, None)}
     assert {headers["X-Team"] for headers in server.headers} == {"a"}
+
+
+def test_the_mean_queue_is_over_time_and_not_over_readings():
+    gauges = [Gauges(at / 10, 0, 1, None, None) for at in range(1, 11)] + [Gauges(2, 8, 1, None, None)]
+    assert server_figures(SimpleNamespace(gauges=gauges, increases=Counter())).queue.mean == 4

@@ -59,26 +59,31 @@ class Dataset:
     def timetable(self, seconds: float) -> list[Row]:
         """The rows of the trace's first `seconds`, up to --requests, in order of time and timed from the first.
 
-        A file that is in order well past these is taken to be so throughout, and is not read to its end.
+        The file is read until many rows lie past these by more than any row has been out of order.
         """
         most = self._plan.requests or MAX_REQUESTS + 1
         kept: list[Row] = []
-        start, latest, in_order, passed, trimmed = math.inf, -math.inf, True, 0, 0
+        start, latest, last_kept, disorder, passed, trimmed = math.inf, -math.inf, math.inf, 0.0, 0, 0
 
         def earliest() -> list[Row]:
-            return sorted((row for row in kept if _time(row) - start < seconds), key=_time)[:most]
+            rows = sorted((row for row in kept if _time(row) - start < seconds), key=_time)[:most]
+            if len(rows) > MAX_REQUESTS:
+                raise self._error(
+                    f"a level has at most {MAX_REQUESTS} requests; take a part with --requests or --duration"
+                )
+            return rows
 
         for row in self.rows():
-            in_order &= _time(row) >= latest
-            start, latest = min(start, _time(row)), _time(row)
-            if latest - start < seconds and (len(kept) < most or not in_order):
+            at = _time(row)
+            start, latest, disorder = min(start, at), max(latest, at), max(disorder, latest - at)
+            if at < (end := min(last_kept, start + seconds)) or not kept:
                 kept.append(row)
-            elif in_order and (passed := passed + 1) == ROWS_THAT_SHOW_ORDER:
+                if len(kept) == most or len(kept) > 2 * trimmed + 100:
+                    trimmed = len(kept := earliest())
+                    last_kept = _time(kept[-1]) if trimmed == most else math.inf
+            elif at - 2 * disorder >= end and (passed := passed + 1) == ROWS_THAT_SHOW_ORDER:
                 break
-            if len(kept) > 2 * trimmed + 100:
-                trimmed = len(kept := earliest())
-        if len(kept := earliest()) > MAX_REQUESTS:
-            raise self._error(f"a level has at most {MAX_REQUESTS} requests; take a part with --requests or --duration")
+        kept = earliest()
         for row in kept:
             row.seconds = round(_time(row) - start, 6)
         return kept

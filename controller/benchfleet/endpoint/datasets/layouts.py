@@ -1,5 +1,6 @@
 """Telling JSON, a table and plain text apart by their content, and reading each as records of named fields."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -21,6 +22,7 @@ OUTPUT_FIELDS = (
     "maxtokens",
     "maxcompletiontokens",
 )
+THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*")
 
 Record = dict[str, Any]
 """A row's fields, by `field_name`."""
@@ -50,7 +52,8 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
         values = JsonValues(pieces, in_array=bool(_ARRAY.match(start)) and not _MESSAGE_LIST.match(start))
         return ((line, _record_of(value, line)) for line, value in values)
     if header := _find_header(head):
-        return _table(lines_of(pieces), *header)
+        above, separator = header
+        return _table(lines_of(pieces), above, separator, _thousands_mark(head[above:], separator))
     if sum(map(_is_row_of_numbers, filled)) * 2 > len(filled):
         raise BadRow(
             "this looks like a table, but no header names its columns as BurstGPT does (Timestamp, Request tokens, "
@@ -94,7 +97,33 @@ def _find_header(head: list[str]) -> tuple[int, str] | None:
     return (0, "\x1f") if head[0].strip(' "').lower() == "prompt" else None
 
 
-def _table(lines: Iterator[str], above: int, separator: str) -> Iterator[tuple[int, Record]]:
+def _thousands_mark(lines: list[str], separator: str) -> str:
+    """The mark that a spreadsheet has put between the thousands of the timestamps, if any.
+
+    `1.028` alone could be a fraction. It is not where every timestamp fits groups of three, and one has no mark or a
+    count of tokens has the same mark.
+    """
+    with contextlib.suppress(csv.Error):
+        names, *rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        cells = [pair for row in rows for pair in zip(map(field_name, names), map(str.strip, row), strict=False)]
+        times = [text for name, text in cells if name == "timestamp" and text]
+        marks = {grouped[1] for text in times if (grouped := THOUSANDS.fullmatch(text))}
+        if len(marks) == 1 and all(THOUSANDS.fullmatch(text) or re.fullmatch(r"\d{1,3}", text) for text in times):
+            mark = marks.pop()
+            is_in_counts = any(
+                mark in text and THOUSANDS.fullmatch(text) for name, text in cells if name in _TRACE_COLUMNS
+            )
+            if (
+                mark not in ".,"
+                or mark == separator
+                or is_in_counts
+                or (separator == ";" and any(map(str.isdigit, times)))
+            ):
+                return mark
+    return ""
+
+
+def _table(lines: Iterator[str], above: int, separator: str, thousands_mark: str) -> Iterator[tuple[int, Record]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     reader = csv.reader(itertools.islice(lines, above, None), delimiter=separator, skipinitialspace=True, strict=True)
     line = above + 1
@@ -106,6 +135,8 @@ def _table(lines: Iterator[str], above: int, separator: str) -> Iterator[tuple[i
             if any(map(str.strip, cells[len(names) :])):
                 raise BadRow(f"it has {len(cells)} cells, and the header has {len(names)}", line)
             record = {name: text for name, cell in zip(names, cells, strict=False) if (text := cell.strip())}
+            if thousands_mark and "timestamp" in record:
+                record["timestamp"] = record["timestamp"].replace(thousands_mark, "")
             # The header comes again where files were joined.
             if record and cells[1:] != (header[1:] or None):
                 yield line, record

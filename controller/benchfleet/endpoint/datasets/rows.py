@@ -1,16 +1,18 @@
 """What a dataset's record asks for: a request or a conversation, and when."""
 
+import contextlib
 import json
 import math
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 
 from benchfleet.endpoint.datasets.files import BadRow
-from benchfleet.endpoint.datasets.layouts import INPUT_FIELDS, OUTPUT_FIELDS, Record
+from benchfleet.endpoint.datasets.layouts import INPUT_FIELDS, OUTPUT_FIELDS, THOUSANDS, Record
 from benchfleet.endpoint.plan import MAX_TOKENS
 
 Message = dict[str, Any]
@@ -23,7 +25,8 @@ _PROMPT_FIELDS = ("prompt", "textinput", "text", "question")
 _ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant"
 )
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*")
+_DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y")  # as spreadsheets write them
+_DATE_AND_TIME = re.compile(r"(.{6,12}) (\d?\d:\d\d:\d\d(?:[.,]\d+)?)")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -97,7 +100,10 @@ def _from_trace(record: Record, output: int | None, reading: Reading) -> Row:
 
 def _hash_ids(value: object) -> tuple[int | str, ...]:
     try:
-        return msgspec.convert(json.loads(value) if isinstance(value, str) else value, tuple[int | str, ...])
+        ids = json.loads(value) if isinstance(value, str) else value
+        with contextlib.suppress(ValueError):
+            return msgspec.convert(ids, tuple[int, ...], strict=False)
+        return msgspec.convert(ids, tuple[str, ...])
     except (ValueError, RecursionError):
         raise BadRow("its hash_ids are not a list of whole numbers") from None
 
@@ -107,7 +113,7 @@ def _tokens(record: Record, names: tuple[str, ...]) -> int | None:
     if name is None:
         return None
     count = _number(value := record[name])
-    if isinstance(value, str) and not value.isdigit() and (grouped := _THOUSANDS.fullmatch(value)):
+    if isinstance(value, str) and not value.isdigit() and (grouped := THOUSANDS.fullmatch(value)):
         count = float(value.replace(grouped[1], ""))
     if not (0 <= count <= MAX_TOKENS and count.is_integer()):
         raise BadRow(f"{_quoted(value)} is not a count of tokens from 0 to {MAX_TOKENS}")
@@ -115,11 +121,11 @@ def _tokens(record: Record, names: tuple[str, ...]) -> int | None:
 
 
 def _number(value: Any) -> float:
-    """The value as a number, or NaN. A comma is a decimal one, unless it could be a separator of thousands."""
+    """The value as a number, or NaN. It may have a decimal comma."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (ValueError, TypeError, OverflowError):
-        is_decimal = isinstance(value, str) and re.fullmatch(r"\d+,\d+", value) and not _THOUSANDS.fullmatch(value)
+        is_decimal = isinstance(value, str) and re.fullmatch(r"\d+,\d+", value)
         return float(value.replace(",", ".")) if is_decimal else math.nan
 
 
@@ -129,12 +135,29 @@ def _seconds(record: Record, kind: Kind) -> float:
     if kind != "an Azure trace" and math.isfinite(number := _number(value)):
         return number if kind == "a BurstGPT trace" else number / 1000
     try:
-        moment = datetime.fromisoformat(value)
-    except (ValueError, TypeError):
+        moment = _moment(str(value))
+    except ValueError:
         forms = "a date and time such as 2023-11-16 18:17:03.98" if kind == "an Azure trace" else "a plain number"
         raise BadRow(f"its timestamp {_quoted(value)} is not {forms}") from None
     # A time with no zone is not taken for local, or a change of the clocks would shift it.
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds()
+
+
+def _moment(text: str) -> datetime:
+    """Raises `ValueError` also for a date such as 01/02/2024, which can be read in two ways."""
+    if text[4:5] == "-" or not (parts := _DATE_AND_TIME.fullmatch(text)):
+        return datetime.fromisoformat(text)
+    [day] = _days(parts[1])
+    return datetime.fromisoformat(f"{day} {'0' * (parts[2][1] == ':')}{parts[2]}")
+
+
+@lru_cache(maxsize=16)
+def _days(text: str) -> set[date]:
+    days = set()
+    for form in _DATES:
+        with contextlib.suppress(ValueError):
+            days.add(datetime.strptime(text, form).date())
+    return days
 
 
 def _from_sharegpt(entries: object) -> list[Message]:

@@ -50,7 +50,8 @@ class Watch:
         """Read the counters before and after a level."""
         await self.read()
         yield
-        await self.read()
+        if (page := await self.read()) and not self.gauges:  # the level was too short for a reading of its own
+            self._note_gauges(page)
 
     async def follow(self) -> None:
         """Read the gauges and counters until this is cancelled."""
@@ -59,9 +60,7 @@ class Watch:
             pause = (time.perf_counter() - began) * PAUSE_SHARE_OF_ELAPSED
             await asyncio.sleep(min(max(pause, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
             if page := await self.read():
-                queue, running = (sum(page[name].values()) if name in page else None for name in ("queue", "running"))
-                shares = (max(page.get(name, {}).values(), default=None) for name in Gauges._fields[3:])
-                self.gauges.append(Gauges(time.perf_counter(), queue, running, *shares))
+                self._note_gauges(page)
 
     async def read(self) -> Page | None:
         exchange = Exchange(self._pool.request(self._address.base))
@@ -78,6 +77,13 @@ class Watch:
             self._pool.close_idle()  # or it would keep one of llama-server's threads from the load
         self._count(page)
         return page
+
+    def _note_gauges(self, page: Page) -> None:
+        queue, running = (sum(page[name].values()) if name in page else None for name in ("queue", "running"))
+        cache, hits = (
+            max(page[name].values()) if name in page else None for name in ("kv_cache_share", "prefix_hit_gauge")
+        )
+        self.gauges.append(Gauges(time.perf_counter(), queue, running, cache, hits))
 
     def _count(self, page: Page) -> None:
         """Add up what each counter has gained. One that fell was reset, and one that is new started from 0."""

@@ -1,8 +1,9 @@
 """What the server's own metrics say of a level, and of why requests waited."""
 
+import itertools
 import statistics
 
-from benchfleet.endpoint.load.watching import Watch
+from benchfleet.endpoint.load.watching import SHORTEST_PAUSE_SECONDS, Gauges, Watch
 from benchfleet.endpoint.output.spreads import spread
 from benchfleet.endpoint.records import ServerFigures, Spread
 from benchfleet.text.wording import counted
@@ -12,13 +13,13 @@ NOTABLE_QUEUE = 0.5  # on average
 
 
 def server_figures(watch: Watch) -> ServerFigures:
-    gauges, increases = watch.gauges, watch.increases
+    gauges, increases = _evenly_spaced(watch.gauges), watch.increases
     queue, running = spread(at.queue for at in gauges), spread(at.running for at in gauges)
     cache = spread(at.kv_cache_share for at in gauges)
     hit_rates = [at.prefix_hit_gauge for at in gauges if at.prefix_hit_gauge is not None]
     preemptions, queries = increases.get("preemptions"), increases["prefix_queries"]
     return ServerFigures(
-        readings=len(gauges),
+        readings=len(watch.gauges),
         queue=queue,
         running=running,
         kv_cache_share=cache,
@@ -29,6 +30,15 @@ def server_figures(watch: Watch) -> ServerFigures:
         prefix_hit_gauge=round(statistics.fmean(hit_rates), 6) if hit_rates else None,
         cause=_cause(queue, running, cache, preemptions),
     )
+
+
+def _evenly_spaced(gauges: list[Gauges]) -> list[Gauges]:
+    """Repeat each reading for the time since the one before, since a level's start is read most often."""
+    later = (
+        [now] * max(round((now.at - before.at) / SHORTEST_PAUSE_SECONDS), 1)
+        for before, now in itertools.pairwise(gauges)
+    )
+    return list(itertools.chain(gauges[:1], *later))
 
 
 def _cause(queue: Spread, running: Spread, cache: Spread, preemptions: int | None) -> str | None:
