@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 
 def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
@@ -14,6 +15,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
 
 
+@lru_cache(maxsize=4096)
 def natural_order(text: str) -> tuple[object, ...]:
     """A sort key that puts `run9` before `run10`."""
     return tuple((len(part), part) if at % 2 else part for at, part in enumerate(re.split(r"0*([0-9]+)", text)))

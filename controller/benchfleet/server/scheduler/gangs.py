@@ -46,7 +46,7 @@ def _pools(offers: Placement, by_model: bool) -> Iterator[Placement]:
         kind = _vendor(node, choice), len(choice.gpus), choice.model if by_model else None
         kinds.setdefault(kind, []).append((node, choice))
     for pool in kinds.values():
-        ranks = [_link_rank(choice) for _, choice in pool]
+        ranks = [_link_rank(choice.worst_link) for _, choice in pool]
         for least in sorted(set(ranks), reverse=True):
             yield [offer for offer, rank in zip(pool, ranks, strict=True) if rank >= least]
 
@@ -67,34 +67,27 @@ def _closest(
     placement = [(node, choices[node]) for node in nodes]
     if not fleet.network.is_known:
         return (0, 0, None), placement  # The order of the offers decides.
-    return (fit[0], -min(_link_rank(choice) for _, choice in placement), fit), placement
+    links = {choice.worst_link for _, choice in placement}
+    return (fit[0], -min(map(_link_rank, links)), fit), placement
 
 
 def _vendor(node: Node, choice: Choice) -> str | None:
     return node.gpus[choice.gpus[0]].vendor if choice.gpus else None
 
 
-def _link_rank(choice: Choice) -> int:
-    return link_rank(choice.worst_link) if choice.worst_link else 0
+def _link_rank(link: str | None) -> int:
+    return link_rank(link) if link else 0
 
 
 def _in_rank_order(placement: Placement) -> Placement:
     """Sort by place and name, with each NVLink domain kept together, so that a ring crosses few borders."""
-    places = {location: (not location.place, natural_order(location.place)) for location in _locations(placement)}
-    starts: dict[str, object] = {}
-    for location in sorted(places, key=places.__getitem__):
-        starts.setdefault(location.domain, places[location])
-
-    def position(offer: tuple[Node, Choice]) -> tuple[object, ...]:
-        location = offer[0].location
-        start = starts[location.domain] if location.domain else places[location]
-        return start, location.domain, places[location], natural_order(offer[0].name)
-
-    return sorted(placement, key=position)
-
-
-def _locations(placement: Placement) -> set[Location]:
-    return {node.location for node, _ in placement}
+    cells: dict[Location, Placement] = {}
+    for offer in sorted(placement, key=lambda offer: natural_order(offer[0].name)):
+        cells.setdefault(offer[0].location, []).append(offer)
+    runs: dict[object, Placement] = {}
+    for location in sorted(cells, key=lambda one: (not one.place, natural_order(one.place), one.domain)):
+        runs.setdefault(location.domain or location, []).extend(cells[location])
+    return [offer for run in runs.values() for offer in run]
 
 
 def least_missed(fleet: Fleet, need: Need, equals: Placement) -> tuple[Node, Choice]:
