@@ -7,6 +7,7 @@ not the last. So the middle of a long run of messages is only removed, and enoug
 block which it shares with other messages ends up over half dead.
 """
 
+import asyncio
 import contextlib
 import sqlite3
 from collections.abc import AsyncIterator, Callable
@@ -26,6 +27,7 @@ PADDING = bytes(512 * KIB)
 PADDINGS_PER_BLOCK = BLOCK_BYTES // len(PADDING) + 1
 MAX_ALL_ERASED = 500
 """Up to so many messages of a stream are all erased, so that nothing waits for the broker's own rewriting."""
+REMOVALS_AT_ONCE = 32
 FIRST_TO_REWRITE_BLOCKS = (2, 11, 7)
 FULLEST_SHARE = 0.9
 """Padding never fills more of a stream's limit, or other jobs' output would be purged to make room."""
@@ -80,15 +82,18 @@ class Eraser:
 
     async def erase(self) -> None:
         """Erase what has been added. If that is cut short, adding what is left and erasing it finishes the work."""
-        version = self._nats.connected_server_version
-        rewrites_blocks = (version.major, version.minor, version.patch) >= FIRST_TO_REWRITE_BLOCKS
-        if rewrites_blocks and self.left > MAX_ALL_ERASED:
+        if self._rewrites_blocks and self.left > MAX_ALL_ERASED:
             await self._remove_middles()
         await self._remove(0, 2**63 - 1, overwrite=True)
-        if rewrites_blocks and self._was_cut_short:
+        if self._rewrites_blocks and self._was_cut_short:
             # A broker that was killed during an erase has removed that message and kept its bytes. If it is in the
             # last block, and that is under half full, the padding's removal has the block rewritten.
             await self._seal()
+
+    @property
+    def _rewrites_blocks(self) -> bool:
+        version = self._nats.connected_server_version
+        return (version.major, version.minor, version.patch) >= FIRST_TO_REWRITE_BLOCKS
 
     def _add(self, seq: int, size: int) -> None:
         row = seq, size + RECORD_OVERHEAD_BYTES
@@ -161,11 +166,13 @@ class Eraser:
 
     async def _remove(self, first: int, last: int, *, overwrite: bool) -> None:
         """The newest goes first, since the broker then shrinks the blocks as they empty."""
-        newest = "SELECT max(seq) FROM doomed WHERE seq BETWEEN ? AND ?"
-        while seq := self._db.execute(newest, [first, last]).fetchone()[0]:
-            await self._remove_one(seq, overwrite=overwrite)
-            self._db.execute("DELETE FROM doomed WHERE seq = ?", [seq])
-            self.left -= 1
+        newest = "SELECT seq FROM doomed WHERE seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT ?"
+        at_once = 1 if overwrite and self._rewrites_blocks else REMOVALS_AT_ONCE
+        while batch := [seq for (seq,) in self._db.execute(newest, [first, last, at_once])]:
+            await asyncio.gather(*(self._remove_one(seq, overwrite=overwrite) for seq in batch))
+            self.left -= self._db.execute(
+                "DELETE FROM doomed WHERE seq BETWEEN ? AND ?", [batch[-1], batch[0]]
+            ).rowcount
 
     async def _remove_one(self, seq: int, *, overwrite: bool) -> None:
         method, request = f"STREAM.MSG.DELETE.{self._stream}", {"seq": seq, "no_erase": not overwrite}
