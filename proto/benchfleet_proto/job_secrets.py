@@ -84,11 +84,13 @@ def _header_secrets(words: Sequence[str]) -> Iterator[str]:
     A value such as `1` cannot be masked wherever it is printed, so it counts only together with its name.
     """
     is_endpoint = False
-    for before, word in pairwise(["", *words]):
+    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         is_endpoint = word == "endpoint" or (is_endpoint and word not in _ENDS_A_COMMAND)
         if is_endpoint and (before == _HEADER_FLAG or word.startswith(f"{_HEADER_FLAG}=")):
             header = word.removeprefix(f"{_HEADER_FLAG}=")
             value = header.split(":", 1)[-1].strip()
+            if not value and may_be_secret(after):  # the quotes were forgotten
+                yield after
             if value and MASK not in value and not _ONLY_A_VARIABLE.fullmatch(value):
                 yield value if may_be_secret(value) else header
                 yield from filter(may_be_secret, value.split()[1:])

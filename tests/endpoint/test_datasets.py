@@ -97,6 +97,7 @@ def test_a_file_reads_the_same_however_it_was_saved(surveyed, text, saving):
         "[1] a, b\n{c}\n",
         'prompt\n[1] a, b\n"{c}"\n',
         'id,Prompt\n1,"[1] a, b"\n2,{c}\n',
+        'text,id\n"[1] a, b",1\n{c},2\n',
         ["[1] a, b", "{c}"],
         [{"prompt": "[1] a, b"}, {"prompt": " "}, {"Text": "{c}"}],
         '["[1] a, b", "{c}"]',

@@ -81,6 +81,7 @@ def test_a_field_that_the_user_gave_is_never_dropped(bench, server):
             {"X-Team:ab", "X-Id: 123456789"},
         ),
         ('benchfleet endpoint \\\n --header "X-Team: $team"', {"search-team"}),
+        ("benchfleet endpoint --header X-Team: search-team", {"search-team"}),
         (["sh", "-c", "benchfleet endpoint --header 'X-Sign: Mac abcdefgh'"], {"Mac abcdefgh", "abcdefgh"}),
         ('benchfleet endpoint --header "X-Team: $DECLARED"; curl --header "Accept: application/json"', set()),
     ],

@@ -22,6 +22,7 @@ OUTPUT_FIELDS = (
     "maxtokens",
     "maxcompletiontokens",
 )
+PROMPT_FIELDS = ("prompt", "textinput", "text", "question")
 THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*")
 
 Record = dict[str, Any]
@@ -91,7 +92,9 @@ def _find_header(head: list[str]) -> tuple[int, str] | None:
     for above, line in enumerate(head):
         for separator in _SEPARATORS:
             names = [field_name(cell) for cell in line.split(separator, 100)[:100] if len(cell) < 100]
-            if len(names) > 1 and (_TRACE_COLUMNS.intersection(names) or (not above and "prompt" in names)):
+            # A sentence may start with "Question," too.
+            has_prompts = not above and ("prompt" in names or (" " not in line and set(names) & set(PROMPT_FIELDS)))
+            if len(names) > 1 and (has_prompts or _TRACE_COLUMNS.intersection(names)):
                 return above, separator
     # A lone column of prompts has no separator, and its commas are text.
     return (0, "\x1f") if head[0].strip(' "').lower() == "prompt" else None

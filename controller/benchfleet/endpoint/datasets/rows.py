@@ -12,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from benchfleet.endpoint.datasets.files import BadRow
-from benchfleet.endpoint.datasets.layouts import INPUT_FIELDS, OUTPUT_FIELDS, THOUSANDS, Record
+from benchfleet.endpoint.datasets.layouts import INPUT_FIELDS, OUTPUT_FIELDS, PROMPT_FIELDS, THOUSANDS, Record
 from benchfleet.endpoint.plan import MAX_TOKENS
 
 Message = dict[str, Any]
@@ -21,7 +21,6 @@ Kind = Literal["a Mooncake trace", "a BurstGPT trace", "an Azure trace", "conver
 _TRACES: dict[str, Kind] = dict(
     zip(INPUT_FIELDS, ("a Mooncake trace", "a BurstGPT trace", "an Azure trace"), strict=True)
 )
-_PROMPT_FIELDS = ("prompt", "textinput", "text", "question")
 _ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant"
 )
@@ -67,7 +66,7 @@ def read_row(record: Record, reading: Reading) -> Row:
         messages = _checked(record["messages"])
         row = Row("messages", _turns(messages, output, reading, whole=reading.turns == 1))
         row.tools = _encodable(record.get("tools"))
-    elif name := next(filter(record.__contains__, _PROMPT_FIELDS), None):
+    elif name := next(filter(record.__contains__, PROMPT_FIELDS), None):
         if not isinstance(record[name], str):
             raise BadRow(f"its {name} is not text")
         row = Row("prompts", _turns([{"role": "user", "content": record[name]}], output, reading))
@@ -103,7 +102,7 @@ def _hash_ids(value: object) -> tuple[int | str, ...]:
         ids = json.loads(value) if isinstance(value, str) else value
         with contextlib.suppress(ValueError):
             return msgspec.convert(ids, tuple[int, ...], strict=False)
-        return msgspec.convert(ids, tuple[str, ...])
+        return msgspec.convert(_encodable(ids), tuple[str, ...])
     except (ValueError, RecursionError):
         raise BadRow("its hash_ids are not a list of whole numbers") from None
 
