@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import signal
 import threading
 from datetime import datetime
 
@@ -13,13 +14,16 @@ from tests.support.waiting import until
 
 
 @pytest.fixture
-def hook():
+def hook(tmp_path):
+    """Its URL, and the messages that it has taken. It refuses them while the file `down` is there."""
     got = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            got.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            is_down = (tmp_path / "down").exists()
+            got.extend([] if is_down else [message])
+            self.send_response(503 if is_down else 200)
             self.end_headers()
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -64,6 +68,23 @@ def test_a_sweep_is_paused_changed_and_announced_across_a_restart(cluster, hook,
     assert list(map(counts, got[:2])) == [(1, 4, 1, 1, None, None), (7, 2, 0, 0, None, 1)]
     assert list(map(counts, got[2:])) == [(9, 6, 0, 0, 2, None), (13, 6, 0, 0, 6, None)]
     assert "hunter2" not in controller.log
+
+
+def test_what_a_killed_controller_had_not_posted_is_posted_once_by_the_next(cluster, hook, tmp_path):
+    url, got = hook
+    (tmp_path / "down").touch()
+    controller = cluster.add_controller(f"--notify={url}")
+    cluster.client.cancel(cluster.client.submit(["true"]))
+    controller.await_event("notify_delayed")
+    controller.kill()
+    (tmp_path / "down").unlink()
+    controller.start()
+    until(lambda: got)
+    controller.kill(signal.SIGTERM)
+    controller.start()
+    cluster.client.cancel(cluster.client.submit(["true"]))
+    until(lambda: len(got) > 1)
+    assert [message["submission"] for message in got] == [1, 2]
 
 
 def test_an_experiment_is_paused_as_a_whole_and_announced_once(cluster, hook):

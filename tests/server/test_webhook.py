@@ -57,9 +57,9 @@ def quickly(monkeypatch):
         monkeypatch.setattr(webhook, name, 0.01)
 
 
-async def test_only_finishes_quarantines_and_losses_are_posted_each_with_a_sentence():
+async def test_finishes_quarantines_and_losses_are_posted_each_with_a_sentence():
     async with hooked() as (hook, got):
-        hook.note([about("a", "node.joined"), finished(), about("a"), about("b", "gpu.quarantined", "Xid 79", (3,))])
+        hook.note([finished(), about("a"), about("b", "gpu.quarantined", "Xid 79", (3,))])
         await eventually(lambda: len(got) == 3)
     assert [message["text"] for message in got] == [
         "n @1 of ann has finished: 2 succeeded, 1 failed",
@@ -100,6 +100,20 @@ async def test_a_dead_webhook_is_given_up_with_a_bounded_queue_and_its_url_is_no
         await stop_tasks(task)
     assert "Connection refused" in str(logs)
     assert "95 were dropped" in str(logs) and "hunter2" not in str(logs) and "127.0.0.1" not in str(logs)
+
+
+async def test_a_new_term_posts_nothing_again_and_a_deposed_controller_nothing_more():
+    async with hooked() as (hook, got):
+        hook.note([finished(1)])
+        await hook.until_more_are_done()
+        hook.take_over([finished(1), finished(2)])
+        await hook.until_more_are_done()
+        assert hook.done == {finished(1), finished(2)}
+        hook.note([finished(3)])
+        hook.take_over(())
+        hook.note([finished(4)])
+        await eventually(lambda: hook.done == {finished(4)})
+    assert [message["submission"] for message in got] == [1, 2, 4]
 
 
 async def test_a_thousand_lost_nodes_make_four_messages():

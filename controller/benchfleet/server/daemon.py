@@ -89,8 +89,6 @@ class Controller:
     def _note_stored(self, effects: Effects) -> None:
         if self._monitor:
             self._monitor.count(effects)
-        if self._webhook:
-            self._webhook.note(effects.events)
 
     async def _serve(self, index: Index, lease: Lease) -> None:
         while True:
@@ -118,6 +116,8 @@ class Controller:
             if self._previous and lease.rival_is_alive:
                 log.info("deposed", epoch=self._previous.journal.epoch)
                 self._previous = None  # It grows stale, and must never be used to mend a lost store.
+                if self._webhook:
+                    self._webhook.take_over(())
             self._complain("standing_by", "another controller is active")
             if self._monitor:
                 self._monitor.note_standby()
@@ -144,6 +144,7 @@ class Controller:
                     self._previous,
                     self._note_stored,
                     self._open,
+                    self._webhook,
                 ).run()
             finally:
                 inflow.nats.drop_socket()

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from random import Random
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -38,6 +39,9 @@ from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection
 from benchfleet_proto.record import JobRecord
 
+if TYPE_CHECKING:
+    from benchfleet.server.monitoring.webhook import Webhook
+
 log = structlog.get_logger()
 
 
@@ -53,10 +57,11 @@ class Term:
         recovered: Recovered,
         on_stored: Callable[[Effects], None],
         connect: Callable[[], Awaitable[Connection]],
+        webhook: "Webhook | None",
     ) -> None:
         """What agents send comes in on `inflow`, so that no flood of it holds up the journal, the lease or clients."""
         self._connection, self._inflow, self._index = connection, inflow, index
-        self._recovered, self._on_stored = recovered, on_stored
+        self._recovered, self._on_stored, self._webhook = recovered, on_stored, webhook
         state, journal = recovered.state, recovered.journal
         self._watches = LogWatches(book)
         core = Core(
@@ -67,6 +72,7 @@ class Term:
             Random(),
             words_to_keep,
             settings.max_gpus_per_owner,
+            webhook.EVENTS if webhook else (),
         )
         self._gate = gate = Gate(core)
         history = History(state, index)
@@ -92,6 +98,11 @@ class Term:
             connection.on_reconnect = lambda: gate.fail(ConnectionError("the broker was away"))
         first_id = await first_id_after_restore(nats, gate.core.state.next_id)
         gate.touch()
+        if self._webhook:
+            self._webhook.take_over(gate.core.state.notices)
+        else:
+            gate.core.close_notices(gate.core.state.notices)
+        gate.core.skip_old_finishes()
         gate.core.go_on_from_backup(first_id)
         gate.core.skip_ids_through(self._index.highest_id())
         gate.core.liveness.listen_afresh()
@@ -109,9 +120,16 @@ class Term:
                 self._recovered.specs.run(lambda stored: None),
                 self._retention.run(lambda: self._logs.bytes_read),
                 gate.until_failure(),
+                *([self._close_notices(self._webhook)] if self._webhook else []),
             )
         finally:
             gate.fail(ConnectionError("the term is over"))
+
+    async def _close_notices(self, webhook: "Webhook") -> None:
+        while True:
+            self._gate.touch()
+            self._gate.core.close_notices(webhook.done)
+            await webhook.until_more_are_done()
 
     def _note_stored(self, effects: Effects) -> None:
         self._on_stored(effects)
@@ -120,6 +138,10 @@ class Term:
                 self._watches.forget(fact.record.token)
             elif isinstance(fact, facts.SetupEnded):
                 self._watches.forget(fact.token)
+            elif self._webhook and isinstance(fact, facts.NoticeDue):
+                self._webhook.note([fact.event])
+            elif self._webhook and isinstance(fact, facts.NoticeDone):
+                self._webhook.forget(fact.event)
 
     def _announce_results(self, records: list[JobRecord]) -> None:
         self._gate.touch()

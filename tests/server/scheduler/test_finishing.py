@@ -23,11 +23,11 @@ def finishes(bench):
 
 
 def take_over(bench, from_snapshot):
-    """A new controller learns from the results stream how far the last one got, before its core is made."""
+    """A new controller learns from the results stream how far the last one got, before it decides anything."""
     stored = bench.state.results.stored
     bench.restart(from_snapshot)
     bench.state.results.drop_through(stored)
-    bench.core = bench._core_for(bench.state, seed=1)
+    bench.core.skip_old_finishes()
 
 
 @pytest.mark.parametrize("from_snapshot", [False, True])
@@ -45,6 +45,18 @@ def test_it_comes_once_after_the_last_result_whenever_the_controller_changes(fro
     assert finishes(bench) == [(1, 1, 1, 1)]
     take_over(bench, from_snapshot)
     assert finishes(bench) == [(1, 1, 1, 1)]
+
+
+@pytest.mark.parametrize("from_snapshot", [False, True])
+@pytest.mark.parametrize("is_upgrade", [False, True])
+def test_it_outlives_a_controller_that_fails_right_after_the_last_result_is_stored(from_snapshot, is_upgrade):
+    bench = Bench(a="single")
+    if not is_upgrade:
+        bench.core.skip_old_finishes()
+    bench.end(bench.submit())
+    bench.state.results.drop_through(1)
+    take_over(bench, from_snapshot)
+    assert finishes(bench) == ([] if is_upgrade else [(1, 1, 0, 0)])
 
 
 def test_precision_counts_only_the_repeats_that_ran():

@@ -1,5 +1,7 @@
 """Posting events to a webhook, beside the scheduler, which never waits for it.
 
+The journal holds each event until it is done here, so what one controller leaves unsent, the next one posts.
+
 The URL is a secret, and aiohttp's errors quote it. So only their kind is ever logged.
 """
 
@@ -9,7 +11,7 @@ import ipaddress
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -43,22 +45,44 @@ class _Failure(NamedTuple):
 
 
 class Webhook:
+    EVENTS = frozenset(["submission.finished", *NODE_EVENTS])
+
     def __init__(self, url: str) -> None:
         self._url = _checked(url)
-        self._queue: deque[tuple[list[Event], float]] = deque(maxlen=MAX_QUEUED)
+        self._queue: deque[tuple[list[Event], float]] = deque()
         """The events of each unsent message, and when to give it up."""
         self._dropped = 0
         self._sent_singly = {kind: deque[float](maxlen=SINGLY_PER_MINUTE) for kind in NODE_EVENTS}
-        self._gathered: dict[str, dict[object, Event]] = {}
-        self._wake, self._idle = asyncio.Event(), asyncio.Event()
+        self._gathered: dict[str, list[Event]] = {}
+        self._unsent: set[Event] = set()
+        self.done: set[Event] = set()
+        """Those that were posted or given up, until the journal says so."""
+        self._wake, self._more_are_done, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     def note(self, events: Iterable[Event]) -> None:
-        """Queue those of the events that are posted. It returns at once."""
+        """Queue those of the events that it does not have yet. It returns at once."""
         for event in events:
-            if event.event == "submission.finished":
-                self._enqueue([event])
-            elif event.event in NODE_EVENTS:
-                self._note_hardware(event)
+            if event not in self._unsent and event not in self.done:
+                self._unsent.add(event)
+                if event.event in NODE_EVENTS:
+                    self._note_hardware(event)
+                else:
+                    self._enqueue([event])
+
+    def take_over(self, due: Collection[Event]) -> None:
+        """Go on with just these events. Another controller has dealt with the rest, or will."""
+        self._unsent.intersection_update(due)
+        self.done.intersection_update(due)
+        self.note(due)
+
+    def forget(self, event: Event) -> None:
+        self.done.discard(event)
+        if not (self._unsent or self.done):
+            self._idle.set()
+
+    async def until_more_are_done(self) -> None:
+        await self._more_are_done.wait()
+        self._more_are_done.clear()
 
     async def run(self) -> None:
         timeout = aiohttp.ClientTimeout(total=POST_SECONDS)
@@ -66,20 +90,23 @@ class Webhook:
         async with aiohttp.ClientSession(timeout=timeout, trust_env=not _is_loopback(self._url)) as session:
             while True:
                 while self._queue:
-                    await self._deliver(session, *self._queue.popleft())
+                    events, deadline = self._queue.popleft()
+                    await self._deliver(session, events, deadline)
+                    self._close(events)
                     if self._dropped:
                         log.warning("notify_failed", why=f"the queue was full, and {self._dropped} were dropped")
                         self._dropped = 0
-                self._idle.set()
                 await self._wake.wait()
                 self._wake.clear()
 
     async def finish(self) -> None:
-        """Give what is unsent a last chance. `run` must still be running."""
+        """Give what is unsent a last chance, and the journal time to note it. `run` must still be running."""
         for kind in list(self._gathered):
             self._send_digest(kind)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), LAST_SECONDS)
+        if self._unsent or self.done:
+            self._idle.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), LAST_SECONDS)
 
     def _note_hardware(self, event: Event) -> None:
         kind, recent, now = event.event, self._sent_singly[event.event], time.monotonic()
@@ -89,21 +116,27 @@ class Webhook:
             return
         if kind not in self._gathered:
             asyncio.get_running_loop().call_later(DIGEST_SECONDS, self._send_digest, kind)
-        self._gathered.setdefault(kind, {})[event.node, event.gpus] = event
+        self._gathered.setdefault(kind, []).append(event)
 
     def _send_digest(self, kind: str) -> None:
         if gathered := self._gathered.pop(kind, None):
-            self._enqueue(list(gathered.values()))
+            self._enqueue(gathered)
 
     def _enqueue(self, events: list[Event]) -> None:
-        self._dropped += len(self._queue) == MAX_QUEUED
+        if len(self._queue) == MAX_QUEUED:
+            self._dropped += 1
+            self._close(self._queue.popleft()[0])
         self._queue.append((events, time.monotonic() + GIVE_UP_SECONDS))
-        self._idle.clear()
         self._wake.set()
+
+    def _close(self, events: list[Event]) -> None:
+        self.done |= self._unsent.intersection(events)
+        self._unsent.difference_update(events)
+        self._more_are_done.set()
 
     async def _deliver(self, session: aiohttp.ClientSession, events: list[Event], deadline: float) -> None:
         body, backoff = digest_of(events) if len(events) > 1 else message_of(events[0]), FIRST_BACKOFF_SECONDS
-        while failure := await self._post(session, body):
+        while not self._unsent.isdisjoint(events) and (failure := await self._post(session, body)):
             pause = max(backoff, failure.retry_after)
             if not failure.may_pass or time.monotonic() + pause > deadline:
                 log.warning("notify_failed", about=events[0].event, why=failure.why)

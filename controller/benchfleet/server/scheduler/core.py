@@ -1,6 +1,6 @@
 """The core's face to the service around it. Call `advance`, then any of the events, then `flush`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from random import Random
 
@@ -22,7 +22,7 @@ from benchfleet.server.scheduler.fleet import Node
 from benchfleet.server.scheduler.liveness import Liveness
 from benchfleet.server.scheduler.planner import Planner
 from benchfleet.server.scheduler.state import State
-from benchfleet_proto.api import Forgotten, IdRange
+from benchfleet_proto.api import Event, Forgotten, IdRange
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.messages import Assign, Exit, Forget, Heartbeat, Kill, Resend, ResultWords
 from benchfleet_proto.record import Reason, timestamp
@@ -43,11 +43,12 @@ class Core:
         chance: Random,
         result_words: Callable[[JobSpec], ResultWords | None] = lambda spec: None,
         max_gpus_per_owner: int | None = None,
+        posted_events: Collection[str] = (),
     ) -> None:
+        """Events of the kinds in `posted_events` are journalled, until the webhook is done with them."""
         self.state = state
         state.fleet.holdings.cap = max_gpus_per_owner
-        # The term that stored their last results has announced them.
-        list(state.finishes.take_due(state.results.stored))
+        self._posted_events = posted_events
         self.context = Context(state, chance, result_words)
         self.liveness = Liveness(self.context, judge, cluster, node_timeout)
         self._judge = judge
@@ -77,6 +78,9 @@ class Core:
         if self.state.to_review:
             held_retries.review(self.context)
         submissions.announce_finished(self.context)
+        for event in self.context.effects.events if self._posted_events else ():
+            if event.event in self._posted_events:
+                self.context.decide(facts.NoticeDue(event))
         effects, self.context.effects = self.context.effects, Effects()
         return effects
 
@@ -108,6 +112,15 @@ class Core:
     def skip_ids_through(self, last: int) -> None:
         if last >= self.state.next_id:
             self.context.decide(facts.IdsSkipped(last))
+
+    def skip_old_finishes(self) -> None:
+        """Once after an upgrade, pass over the submissions that had ended before it."""
+        if not self.state.finishes.are_journalled:
+            self.context.decide(facts.FinishesAnnounced(self.state.results.stored))
+
+    def close_notices(self, events: Collection[Event]) -> None:
+        for event in [event for event in events if event in self.state.notices]:
+            self.context.decide(facts.NoticeDone(event))
 
     def go_on_from_backup(self, first_id: int) -> None:
         """Once after a restore, skip to this id, and run again what was running: its end and log are not here."""

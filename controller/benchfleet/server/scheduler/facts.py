@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from benchfleet.server.scheduler.precision import Samples
-from benchfleet_proto.api import IdRange, Pin
+from benchfleet_proto.api import Event, IdRange, Pin
 from benchfleet_proto.changes import Change
 from benchfleet_proto.experiments import Experiment, LaunchOrder
 from benchfleet_proto.messages import Gang, Inventory, LostRank, Workspace
@@ -271,6 +271,24 @@ class Finished(_Fact, frozen=True, kw_only=True):
     """Keeps a report that is sent again from being announced again."""
 
 
+class FinishesAnnounced(_Fact, frozen=True):
+    """The submissions that had ended with this result, or an earlier one, are announced."""
+
+    after_result: int
+
+
+class NoticeDue(_Fact, frozen=True):
+    """An event is to be posted to the webhook, by this controller or a later one."""
+
+    event: Event
+
+
+class NoticeDone(_Fact, frozen=True):
+    """The webhook has taken the event, or it was given up."""
+
+    event: Event
+
+
 class IdsSkipped(_Fact, frozen=True):
     """Ids up to this one were in use before the broker lost them."""
 
@@ -395,6 +413,9 @@ Fact = (
     | LimitChanged
     | SweepChanged
     | Finished
+    | FinishesAnnounced
+    | NoticeDue
+    | NoticeDone
     | IdsSkipped
     | AttemptClaimed
     | Counters

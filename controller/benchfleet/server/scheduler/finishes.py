@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -24,6 +25,8 @@ class Finishes:
     def __init__(self) -> None:
         self._due: deque[facts.Finished] = deque()
         self._resumed: dict[int, _Resumed] = {}
+        self.are_journalled = False
+        """False in the journal of a release that did not note which ends it had announced."""
 
     def note_submitted(self, submitted: facts.Submitted, live_reused: Iterable[Job], results: int) -> None:
         """`results` is how many results have been decided so far."""
@@ -51,12 +54,18 @@ class Finishes:
             if later.finish.submission != number:
                 self._settle(later, job.id, {state: 1}, results)
 
-    def take_due(self, stored_results: int) -> Iterator[facts.Finished]:
-        """Take out those whose results are all in the results stream."""
-        while self._due and self._due[0].after_result <= stored_results:
-            yield self._due.popleft()
+    def due(self, stored_results: int) -> list[facts.Finished]:
+        """Those whose results are all in the results stream."""
+        return list(takewhile(lambda finish: finish.after_result <= stored_results, self._due))
 
-    def as_facts(self) -> Iterator[facts.Finished]:
+    def note_announced(self, stored_results: int) -> None:
+        self.are_journalled = True
+        for _ in self.due(stored_results):
+            self._due.popleft()
+
+    def as_facts(self) -> Iterator[facts.Fact]:
+        if self.are_journalled:
+            yield facts.FinishesAnnounced(0)
         yield from self._due
         for one in self._resumed.values():
             yield replace(one.finish, outcomes=dict(one.outcomes), awaited=ranges.ranges_of(one.awaited))

@@ -67,5 +67,6 @@ def snapshot(state: State) -> Iterator[facts.Fact]:
     yield from state.cooldowns
     yield from state.sweep_changes.values()
     yield from state.finishes.as_facts()
+    yield from map(facts.NoticeDue, state.notices)
     yield from (facts.Unpublished(submitted=submitted) for submitted in state.specs.items)
     yield from (facts.Unpublished(result=result) for result in state.results.items)

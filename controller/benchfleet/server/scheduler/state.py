@@ -22,7 +22,7 @@ from benchfleet.server.scheduler.retries import FIRST_BACKOFF_SECONDS, need_for_
 from benchfleet.server.scheduler.turns import Turns
 from benchfleet.server.scheduler.workspaces import Workspaces
 from benchfleet.text import ranges
-from benchfleet_proto.api import IdRange
+from benchfleet_proto.api import Event, IdRange
 from benchfleet_proto.messages import Exit
 from benchfleet_proto.record import JobRecord
 
@@ -78,6 +78,8 @@ class State:
         self.results: Backlog[JobRecord] = Backlog()
         self.specs: Backlog[facts.Submitted] = Backlog()
         self.finishes = Finishes()
+        self.notices: dict[Event, None] = {}
+        """The events that have yet to be posted to the webhook."""
         self.sweep_changes: dict[int, facts.SweepChanged] = {}
         self.ended_since_snapshot = 0
         self.overdue: list[Job] = []
@@ -142,6 +144,12 @@ class State:
                 self.finishes.add(fact)
                 if fact.key:
                     _remember(self.keys, fact.key, fact.submission, MAX_REMEMBERED_KEYS)
+            case facts.FinishesAnnounced():
+                self.finishes.note_announced(fact.after_result)
+            case facts.NoticeDue():
+                self.notices[fact.event] = None
+            case facts.NoticeDone():
+                self.notices.pop(fact.event, None)
             case facts.RepeatAdded():
                 job = self.submissions[fact.submission].cells[fact.cell].spare.popleft()
                 self._enter([job])

@@ -121,7 +121,10 @@ def accept(context: Context, submitted: facts.Submitted) -> None:
 
 
 def announce_finished(context: Context) -> None:
-    for finish in context.state.finishes.take_due(context.state.results.stored):
+    stored = context.state.results.stored
+    if due := context.state.finishes.due(stored):
+        context.decide(facts.FinishesAnnounced(stored))
+    for finish in due:
         context.announce(
             "submission.finished",
             submission=finish.submission,
