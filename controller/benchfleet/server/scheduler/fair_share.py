@@ -51,27 +51,23 @@ class FairShare:
     def review(self) -> None:
         """Offer reserved nodes again where an owner has come to hold fewer GPUs than the one that reserved them."""
         moved, everyone = self._holdings.moved, self._holdings.by_owner.values()
-        for holder in [one for one in everyone if one.reserving]:
-            rivals = (
-                one
-                for one in (everyone if holder in moved else moved)
-                if one.lines and (one is not holder or one.senior)
-            )
-            if any(self._has_gained_on(rival, holder) for rival in rivals):
-                self._reopen(holder.reserving)
-
-    def _has_gained_on(self, rival: Holding, holder: Holding) -> bool:
-        """Whether the rival stands better than at its worst since the last review, when it may have been tried."""
-        return any(
-            _order(ours_now, theirs_now) < _order(max(ours_before, ours_now), min(theirs_before, theirs_now))
-            for ours_before, ours_now in self._counts(rival)
-            for theirs_before, theirs_now in self._counts(holder)
-        )
+        if not (holders := [one for one in everyone if one.reserving]):
+            return
+        counts = {one: self._counts(one) for one in everyone if one.lines or one.reserving}
+        waiting = [one for one in counts if one.lines]
+        fallen = [one for one in moved if one.lines and any(now < before for before, now in counts[one])]
+        for holder in holders:
+            has_risen = holder in moved and any(now > before for before, now in counts[holder])
+            for rival in waiting if has_risen else fallen:
+                if (rival is not holder or rival.senior) and _has_gained(counts[rival], counts[holder]):
+                    self._reopen(holder.reserving)
+                    break
 
     def _counts(self, holding: Holding) -> list[tuple[int, int]]:
         """The GPUs that count against the owner's lines, and against its senior: each as it was, and as it is."""
         gpus, against_senior = self._holdings.moved.get(holding, (holding.gpus, holding.against_senior))
-        return [(gpus, holding.gpus), *[(against_senior, holding.against_senior)] * bool(holding.senior)]
+        of_all = gpus, holding.gpus
+        return [of_all, (against_senior, holding.against_senior)] if holding.senior else [of_all]
 
     def _after_change_of_rank(self, former: Line, senior: Line) -> None:
         if senior.holding.against_senior != senior.holding.gpus:
@@ -101,5 +97,12 @@ class FairShare:
         self._watch(holding)
 
 
-def _order(one: int, other: int) -> int:
-    return (one > other) - (one < other)
+def _has_gained(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> bool:
+    """Whether we stand better against them than at our worst since the last review, when we may have been tried."""
+    for ours_before, ours_now in ours:
+        for theirs_before, theirs_now in theirs:
+            if ours_now <= theirs_now:
+                worst = max(ours_before, ours_now) - min(theirs_before, theirs_now)
+                if worst > 0 or (worst == 0 and ours_now < theirs_now):
+                    return True
+    return False

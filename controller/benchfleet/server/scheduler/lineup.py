@@ -34,10 +34,9 @@ class Lineup:
     def __iter__(self) -> Iterator[tuple[Line, Obstacle | None]]:
         turns = sorted(map(self._turn_of, self._by_party))
         while turns:
-            turn = heapq.heappop(turns)
-            party = turn[-1]
+            (_, _, last_turn), _, party = heapq.heappop(turns)
             # Its owner may since have started jobs of a higher priority.
-            if not turns or turn == self._turn_of(party):
+            if last_turn == self._fleet.holdings.of(party.owner).last_turn:
                 head, _, line, woken_by = heapq.heappop(self._by_party[party])
                 if line.jobs and line.head.id > head:
                     self.add(line, woken_by)  # Its first job has moved to another line.
