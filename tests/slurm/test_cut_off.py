@@ -46,7 +46,7 @@ def let_the_time_run_out(slurm, allocation):
 )
 def test_a_job_that_is_cut_off_moves_at_no_cost(fleet, slurm, end, tmp_path):
     (first,) = fleet.lines("add", "--slurm", "--gres=gpu:1 --time=1")
-    (job,) = fleet.lines("submit", "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
+    (job,) = fleet.lines("submit", "--gpus", 1, "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
     pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     end(slurm, first["allocation"])
     until(lambda: not slurm.jobs() and not os.path.exists(f"/proc/{pid}"), 100)
@@ -62,7 +62,7 @@ def test_a_job_that_is_cut_off_moves_at_no_cost(fleet, slurm, end, tmp_path):
 
 def test_an_allocation_that_slurm_queues_again_comes_back_as_the_same_node(fleet, slurm, tmp_path):
     (added,) = fleet.lines("add", "--slurm", "--gres=gpu:1")
-    (job,) = fleet.lines("submit", "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
+    (job,) = fleet.lines("submit", "--gpus", 1, "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
     until((tmp_path / "pid").exists)
     slurm.run("scontrol", "requeue", added["allocation"])
     until(lambda: slurm.jobs() == {added["allocation"]: "PENDING"})
@@ -70,3 +70,15 @@ def test_an_allocation_that_slurm_queues_again_comes_back_as_the_same_node(fleet
     slurm.run("scontrol", "update", f"JobId={added['allocation']}", "StartTime=now")
     fleet("wait", job["submission"])
     assert list(fleet.allocations()) == [added["node"]]
+
+
+def test_down_gives_running_and_pending_allocations_back(fleet, slurm, tmp_path):
+    fleet("add", "--slurm", "--gres=gpu:4", "--count", 2)
+    (job,) = fleet.lines("submit", "--gpus", 1, "--max-attempts", 1, "--", "sh", "-c", ONCE_SLOW)
+    until((tmp_path / "pid").exists)
+    said = fleet("down").stdout
+    assert slurm.jobs() == {} and "cancelled 2 Slurm allocations" in said and "added hosts" not in said
+    fleet("up")
+    assert fleet.allocations() == {}
+    fleet("add", "--slurm", "--gres=gpu:1")
+    fleet("wait", job["submission"])

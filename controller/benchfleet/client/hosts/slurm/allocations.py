@@ -145,6 +145,20 @@ class Allocations:
         self._folder.drop_old_logs()
 
 
+def give_back(folder: AllocationFolder, *, wait: bool) -> list[str]:
+    """Cancel the allocations that have not ended, and return their nodes. With `wait`, let their agents report first.
+
+    Their logins stay until the next `add` or `remove`, like those of nodes that have left by themselves.
+    """
+    jobs = {job_of(node): node for node in folder.nodes()}
+    live = sorted(jobs.keys() & commands.own_jobs()) if jobs else []
+    commands.cancel(live)
+    deadline = time.monotonic() + ENDING_SECONDS
+    while wait and live and time.monotonic() < deadline and not commands.own_jobs().keys().isdisjoint(live):
+        time.sleep(ASK_SECONDS)
+    return [jobs[job] for job in live]
+
+
 class _Watch:
     def __init__(self, client: FleetCalls, folder: AllocationFolder, servers: Sequence[str]) -> None:
         self._roster, self._folder, self._servers = Roster(client), folder, servers
