@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchfleet.client.shell_variables import is_carried
+from benchfleet_proto.carried_variables import is_carried
 from tests.support.broker import Broker
 from tests.support.cluster import Cluster
 

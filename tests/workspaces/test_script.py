@@ -1,6 +1,7 @@
 """`show --script`: each script is run, and must do what the attempt did."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +15,11 @@ from tests.workspaces.engines import Engine, push
 TOKEN = "hf_" + "a1B2c3D4e5" * 3 + "wxyz"
 
 
-def by_hand(fleet, job, *flags, **variables):
+def by_hand(fleet, job, *flags, shell="/bin/sh", **variables):
     shown = fleet.cli("show", job.id, "--script", *flags)
     assert shown.returncode == 0, shown.stderr
     Path("again.sh").write_bytes(shown.stdout)
-    command, environment = ["/bin/sh", os.path.abspath("again.sh")], {"PATH": "/usr/bin:/bin", "TMPDIR": os.getcwd()}
+    command, environment = [shell, os.path.abspath("again.sh")], {"PATH": "/usr/bin:/bin", "TMPDIR": os.getcwd()}
     done = subprocess.run(command, cwd="/", env=environment | variables, capture_output=True, text=True, timeout=60)
     return shown.stdout.decode(), done
 
@@ -46,7 +47,7 @@ def test_the_script_prints_what_the_attempt_did_and_ends_alike(fleet, wrapper, a
 @pytest.mark.parametrize("wrapper", [{}, {"wrapper": ["env", "-i"]}])
 def test_secrets_stay_names_and_reach_the_command(fleet, wrapper):
     declared = "it's a\nlong secret"
-    (fleet.agents[0].state_dir / "secrets" / "DB_LOGIN").write_text(declared + "\r\n")
+    (fleet.agents[0].state_dir / "secrets" / "DB_LOGIN").write_text(f"\ufeff {declared} \r\n")
     command = ["sh", "-c", 'printf "%s|%s|%s" "$DB_LOGIN" "$HF_TOKEN" "$2"', "sh", "--api-key", "${k}"]
     keys = {"secrets": ["DB_LOGIN"], "env": {"HF_TOKEN": TOKEN}, "matrix": {"k": ["9f8e7d6c5b4a3f2e"]}}
     job = run(fleet, command=command, resources={"on": "n1"}, **keys, **wrapper)
@@ -82,6 +83,42 @@ def test_steps_keep_their_order_and_rules_and_a_server_is_ended(fleet):
     _, done = by_hand(fleet, job)
     assert (done.returncode, done.stdout) == (5, "one me\ntwo\nthree\n")
     until(lambda: not os.path.exists(f"/proc/{Path('pid').read_text().strip()}/cwd"))
+
+
+@pytest.mark.parametrize(("ending", "status"), [("exit 4", 4), ("true", 1)])
+def test_a_background_step_that_ends_fails_the_script_too(fleet, ending, status):
+    steps = [
+        {"name": "server", "command": f"echo $$ > pid; {ending}", "background": True},
+        {"name": "client", "command": "until [ -s pid ] && [ ! -e /proc/$(cat pid)/cwd ]; do sleep 0.05; done"},
+        {"name": "not-run", "command": "echo no"},
+    ]
+    job = run(fleet, steps=steps)
+    os.remove("pid")
+    _, done = by_hand(fleet, job)
+    assert (job.state, done.returncode, done.stdout) == ("failed", status, "")
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
+def test_a_jobs_variables_neither_disturb_the_script_nor_are_changed_by_it(fleet, shell, tmp_path):
+    (tmp_path / "show").symlink_to(shutil.which("printenv"))
+    env = {"status": "a", "background": "b", "UID": "77", "RANDOM": "5", "OPTIND": "c", "PATH": str(tmp_path)}
+    steps = [{"name": "first", "command": ["show", "status"]}, {"name": "second", "command": ["show", *env]}]
+    job = run(fleet, steps=steps, env=env)
+    _, done = by_hand(fleet, job, shell=shell)
+    assert (done.returncode, done.stdout, done.stderr) == (0, fleet.client.logs(job).decode(), "")
+
+
+def test_the_script_has_the_tuning_that_the_job_inherited_from_its_agent(cluster, monkeypatch):
+    with monkeypatch.context() as agents:
+        for name, value in {"HF_HOME": "/models", "OMP_NUM_THREADS": "3", "NOTE": "private"}.items():
+            agents.setenv(name, value)
+        agents.setenv("VLLM_API_KEY", TOKEN)
+        cluster.add_agent("n1")
+    cluster.await_nodes("n1")
+    job = run(cluster, command="echo $HF_HOME $OMP_NUM_THREADS", env={"OMP_NUM_THREADS": "5"})
+    script, done = by_hand(cluster, job)
+    assert done.stdout == cluster.client.logs(job).decode() == "/models 5\n"
+    assert "private" not in script and TOKEN not in script
 
 
 def test_a_gangs_ranks_agree_on_where_to_meet(fleet):

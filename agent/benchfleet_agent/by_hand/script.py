@@ -9,15 +9,37 @@ from benchfleet_proto.spec import Step
 
 _SEND_SECRETS = r"""
 # Secrets go in on stdin, since anyone on the host can read a process's arguments.
-secrets() { for name; do printf "export %s='%s'\n" "$name" "$(printenv "$name" | sed "s/'/'\\\\''/g")"; done; }"""
+secrets() {
+    for _name; do
+        printf "export %s='%s'\n" "$_name" "$(command -p printenv "$_name" | command -p sed "s/'/'\\\\''/g")"
+    done
+}"""
+_READ_SECRET = r"""
+# Reads a secret's file as the agent does: without a byte order mark, or blank space at either end.
+secret() { LC_ALL=C sed -z 's/^\xef\xbb\xbf//; s/^\s*//; s/\s*$//' "$1"; }"""
 _AWAIT = """
 # Waits until the URL $1 answers, for $2 seconds, or until the last background step ends.
 ready() {
-    left=$2
+    _left=$2
     until curl --silent --fail --noproxy '*' --max-time 2 --output /dev/null "$1"; do
-        [ $((left -= 1)) -gt 0 ] && kill -0 $! 2>/dev/null && sleep 1 || { echo "$1 is not ready" >&2; return 1; }
+        [ $((_left -= 1)) -gt 0 ] && kill -0 $! 2>/dev/null && sleep 1 || { echo "$1 is not ready" >&2; return 1; }
     done
 }"""
+_CHECK_BACKGROUND = """
+# Fails the job if a background step that it needs has ended, as the agent does.
+check_background() {
+    for _step in $_needed; do
+        [ "$_status" != 0 ] || kill -0 "$_step" 2>/dev/null && continue
+        wait "$_step"
+        _status=$?
+        echo "a background step ended with exit code $_status" >&2
+        [ "$_status" != 0 ] || _status=1
+    done
+}"""
+_SHELLS_OWN = frozenset(
+    "IFS OPTIND PPID UID EUID GROUPS RANDOM SRANDOM SECONDS LINENO SHELLOPTS BASHOPTS BASHPID BASH_VERSINFO".split()  # noqa: SIM905
+)
+"""dash or bash would refuse to set these, change them, or act on them. So `env` gives them to the command."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +78,9 @@ class Script:
     def text(self, words: Words) -> str:
         body = [*self._preparations(words), *self._steps(words)]
         lines = ["#!/bin/sh", *(line for note in self.notes for line in words.comment(note)), ""]
+        lines += [_READ_SECRET.lstrip()] if self.declared_secrets else []
         for name, file in self.declared_secrets.items():
-            lines.append(f"[ -n \"${name}\" ] || {name}=$(tr -d '\\r' <{shlex.quote(file)}) || exit; export {name}")
+            lines.append(f'[ -n "${name}" ] || {name}=$(secret {shlex.quote(file)}) || exit; export {name}')
         for name in words.secret_names.values():
             lines.append(f': "${{{name}:?set it to the secret that the job was given, which is not shown}}"')
         return "\n".join([*lines, *body]) + "\n"
@@ -72,12 +95,13 @@ class Script:
         if self.cpus:
             lines.append(f"taskset --pid --cpu-list {shlex.quote(self.cpus)} $$ >/dev/null 2>&1")
         lines.append(f"cd {words.quote(self.workdir)} || exit")
-        endings = ['rmdir "$BENCHFLEET_SCRATCH" 2>/dev/null || echo "the scratch folder is $BENCHFLEET_SCRATCH" >&2']
+        kept = 'echo "the scratch folder is $BENCHFLEET_SCRATCH" >&2'
+        endings = [f'command -p rmdir "$BENCHFLEET_SCRATCH" 2>/dev/null || {kept}']
         if self.container:
             endings.insert(0, f"{words.join(self.container.remove)} >/dev/null")
         if any(command.step.background for command in self.commands):
-            lines.append("background=")
-            endings.insert(0, 'for group in $background; do kill -TERM "-$group" 2>/dev/null; done')
+            lines.append("_background= _needed=")
+            endings.insert(0, 'for _group in $_background; do kill -TERM "-$_group" 2>/dev/null; done')
         lines += [
             "finish() {",
             *(f"    {line}" for line in endings),
@@ -91,6 +115,8 @@ class Script:
             lines.append(_SEND_SECRETS)
         if any(command.step.ready for command in self.commands):
             lines.append(_AWAIT)
+        if any(_is_needed_in_background(command.step) for command in self.commands):
+            lines.append(_CHECK_BACKGROUND)
         return lines
 
     def _steps(self, words: Words) -> list[str]:
@@ -99,32 +125,46 @@ class Script:
         lines = ["", *_settings(shared, words)]
         if not others and (only := self.commands[0]).step.on_error == "stop" and not only.step.background:
             return [*lines, "", *words.comment(only.text), self._start(only, words)]
-        lines.append("status=0")
+        lines.append("_status=0")
+        has_to_check = False
         for command in self.commands:
             step, own = command.step, {name: value for name, value in command.variables.items() if name not in shared}
-            noted = "|| true" if step.on_error == "continue" else '|| { code=$?; [ "$status" != 0 ] || status=$code; }'
+            noted = '|| { _code=$?; [ "$_status" != 0 ] || _status=$_code; }' if step.on_error == "stop" else "|| true"
             lines += ["", *words.comment(f"{step.name}: {command.text}")]
-            lines.append("if true; then" if step.always else 'if [ "$status" = 0 ]; then')
+            lines.append("if true; then" if step.always else 'if [ "$_status" = 0 ]; then')
             lines += ["    (", *(f"        {line}" for line in (*_settings(own, words), self._start(command, words)))]
-            lines.append('    ) & background="$background $!"' if step.background else f"    ) {noted}")
+            lines.append('    ) & _background="$_background $!"' if step.background else f"    ) {noted}")
+            if _is_needed_in_background(step):
+                lines.append('    _needed="$_needed $!"')
+                has_to_check = True
             if step.ready:
                 lines.append(f"    ready {words.quote(step.ready)} {step.ready_timeout:.0f} {noted}")
             lines.append("fi")
-        return [*lines, 'exit "$status"']
+            if has_to_check and not (step.background or step.always):
+                lines.append("check_background")
+        return [*lines, 'exit "$_status"']
 
     def _start(self, command: Command, words: Words) -> str:
         """The line that runs a step. A background step leads a process group, so that all of it can be ended."""
-        odd = [f"{name}={value}" for name, value in command.variables.items() if value and not is_identifier(name)]
+        odd = [f"{name}={value}" for name, value in command.variables.items() if value and not _can_export(name)]
         # Without `env`, the shell would take a program such as `echo` or `time` for its own.
-        launcher = ["env", *odd] if odd or "/" not in command.argv[0] else []
-        line = "exec setsid " * command.step.background + words.join([*launcher, *command.argv])
+        launcher = ["/usr/bin/env", *odd] if odd or "/" not in command.argv[0] else []
+        line = 'exec "$(command -pv setsid)" ' * command.step.background + words.join([*launcher, *command.argv])
         if command.takes_secrets:
             return f"{line} <<END\n$(secrets {' '.join(self.declared_secrets)})\nEND"
         return f"{line} </dev/null"
 
 
+def _is_needed_in_background(step: Step) -> bool:
+    return step.background and step.on_error == "stop"
+
+
+def _can_export(name: str) -> bool:
+    return is_identifier(name) and name not in _SHELLS_OWN
+
+
 def _settings(variables: Variables, words: Words) -> list[str]:
-    named = {name: value for name, value in variables.items() if is_identifier(name)}
+    named = {name: value for name, value in variables.items() if _can_export(name)}
     unset = [name for name, value in named.items() if value is None]
     exports = [f"export {name}={words.quote(value)}" for name, value in named.items() if value is not None]
     return [*exports, f"unset {' '.join(unset)}"] if unset else exports

@@ -23,6 +23,7 @@ from benchfleet_agent.images.commands import (
     run_flags,
     user_variables,
 )
+from benchfleet_agent.keeper.protocol import Variables
 from benchfleet_agent.pipelines import with_checked_pipelines
 from benchfleet_agent.planning import Planner, Resolved, applies, free_port, job_variables
 from benchfleet_agent.provenance.description import Launch, command_text
@@ -31,8 +32,10 @@ from benchfleet_agent.workspaces.checkout import checkout_script, files_for
 from benchfleet_agent.workspaces.images import Images
 from benchfleet_agent.workspaces.setups import Setups
 from benchfleet_agent.wrapper import Entry, wrap
+from benchfleet_proto.carried_variables import is_carried
 from benchfleet_proto.errors import InputError
-from benchfleet_proto.messages import WriteScript, WrittenScript
+from benchfleet_proto.messages import Assign, WriteScript, WrittenScript
+from benchfleet_proto.secrecy import is_kept_back
 from benchfleet_proto.spec import param_text
 from benchfleet_proto.substitution import substitute
 from benchfleet_proto.units import KIB
@@ -147,9 +150,21 @@ class ScriptWriter:
         if is_wrapped := bool(wrapper) and not (record.makes and step.name in HOST_STEPS):
             argv = [*wrapper, *wrap(argv, None, entry._replace(variables=entry.variables | variables))[0]]
         # A job's HOME or DOCKER_HOST would lead a container's client to another engine.
-        outside = {} if container and is_wrapped else self._planner.host_variables(job, variables, resolved.path)
+        outside = {} if container and is_wrapped else self._host_variables(job, variables, resolved)
         step = replace(step, ready=step.ready and substitute(step.ready, resolved.values))
         return Command(step, command_text(job, launch.step, ()), outside, argv, is_wrapped and bool(job.spec.secrets))
+
+    def _host_variables(self, job: Assign, variables: Variables, resolved: Resolved) -> Variables:
+        """The job's variables, over those that it inherits from the agent and that decide how a program runs.
+
+        The agent's other variables are left out, since every viewer may read a script.
+        """
+        inherited: Variables = {
+            name: value
+            for name, value in self._planner.environment.items()
+            if is_carried(name) and name not in job.spec.secrets and not is_kept_back(name, value)
+        }
+        return inherited | self._planner.host_variables(job, variables, resolved.path)
 
     def _container(self, record: Record, resolved: Resolved, parts: ContainerParts, token: str) -> Container:
         workspace, program = record.assignment.workspace, parts.engine.program

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchfleet.text.job_text import shortened
 from benchfleet.text.wording import first_few
+from benchfleet_proto.carried_variables import SEARCH_VARIABLES, is_carried
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.secrecy import is_kept_back
 from benchfleet_proto.spec import JobSpec
@@ -16,32 +17,7 @@ from benchfleet_proto.visible_devices import VISIBILITY_VARIABLES
 MAX_TUNING_BYTES = 64 * KIB
 MAX_NAMED = 20
 MAX_SHOWN_CHARACTERS = 60
-SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYENV_VERSION")
 
-_FAMILIES = {
-    "threads and maths": "OMP GOMP KMP MKL OPENBLAS GOTO BLIS VECLIB NUMEXPR NUMBA DNNL ONEDNN TBB MALLOC TCMALLOC",
-    "NVIDIA": "CUDA CUBLAS CUBLASLT CUDNN CUFFT CUSPARSE CUSOLVER CUTLASS CUPY NVTE NVSHMEM TRT TRTLLM TLLM",
-    "AMD": "HSA HIP ROCM ROCR ROC ROCBLAS HIPBLASLT ROCFFT MIOPEN TENSILE AITER AMD AMDVLK RADV",
-    "other GPUs": "VK SYCL ZE ZES ONEAPI",
-    "communication": "NCCL RCCL GLOO UCX UCC FI OMPI_MCA I_MPI MPICH HOROVOD",
-    "frameworks": "PYTORCH TORCH TORCHINDUCTOR TORCHDYNAMO ATEN TRITON XLA JAX TF ORT FLASH_ATTENTION FLASHINFER",
-    "inference": "GGML LLAMA OLLAMA VLLM SGLANG SGL",
-}
-_SINGLE = (
-    "NVIDIA_TF32_OVERRIDE GPU_MAX_HW_QUEUES GPU_MAX_HEAP_SIZE GPU_MAX_ALLOC_PERCENT GOMAXPROCS TOKENIZERS_PARALLELISM "
-    "LD_PRELOAD GLIBC_TUNABLES PYTHONHASHSEED PYTHONOPTIMIZE PYTHONMALLOC PYTHON_GIL PYTHON_JIT "
-    "HF_HOME HF_HUB_CACHE HF_HUB_OFFLINE TRANSFORMERS_OFFLINE"
-)
-_TUNING = re.compile(
-    "|".join(rf"{prefix}_\w+" for prefixes in _FAMILIES.values() for prefix in prefixes.split())
-    + rf"|[A-Z]\w*_(?:NUM|MAX)_THREADS|{'|'.join(_SINGLE.split())}",
-    re.ASCII,
-)
-_NOT_TUNING = re.compile(
-    r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER"  # The node sets these.
-    r"|(?!HSA_OVERRIDE)\w+_(?:VERSION|BUILD_NUMBER)"  # A container image describes itself with these.
-    r"|TF_(?:VAR|CLI|TOKEN|LOG|CLOUD|WORKSPACE|IN_AUTOMATION|BUILD)(?:_\w+)?|LLAMA_CLOUD_\w+"  # Other tools' own.
-)
 _NAMES_A_PLACE = re.compile(
     r"(?:PATH|DIR|HOME|ROOT|FILE|FILENAMES|PRELOAD|IFNAME|IFACE|INTERFACE|HCA|NETDEV|NET_DEVICES|IF_(?:IN|EX)CLUDE"
     r"|_HOST|_IP|ADDR|COMM_ID)$",
@@ -98,13 +74,6 @@ def shell_variables(
         if names:
             carried.notices.append(f"{text}: {first_few(names, MAX_NAMED)}")
     return carried
-
-
-def is_carried(name: str) -> bool:
-    """Whether a variable of this name may go with a submission."""
-    if name in SEARCH_VARIABLES or name in VISIBILITY_VARIABLES:
-        return True
-    return bool(_TUNING.fullmatch(name)) and not _NOT_TUNING.fullmatch(name)
 
 
 def _names_a_place(name: str, value: str) -> bool:
