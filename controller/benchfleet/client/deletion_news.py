@@ -33,10 +33,6 @@ class DeletionNews:
         """Whether the job is known to be deleted. Its result can still be delivered until it has been erased."""
         return ranges.contains(self._deleted, job)
 
-    def start_over(self) -> None:
-        """Read from the first again, since a restore gives the messages other sequences."""
-        self._seq, self._due = 0, 0.0
-
     async def catch_up(self, nats: Client) -> None:
         if time.monotonic() < self._due:
             return

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import NamedTuple
 
 import msgspec
 from nats.aio.client import Client
@@ -13,6 +14,7 @@ from benchfleet.bus import jetstream
 from benchfleet.bus.consumers import ConsumerInfo, Purpose, find_consumer
 from benchfleet.bus.jetstream import JetStreamError
 from benchfleet.bus.reader import LATE_SECONDS, PULL_SECONDS, delivery_numbers
+from benchfleet.bus.restore_mark import RestoreMark
 from benchfleet.client.channel import NO_ANSWER_SECONDS, RETRY_SECONDS, Channel
 from benchfleet.client.deletion_news import DeletionNews
 from benchfleet.client.handled_results import HandledResults, handled_results
@@ -52,6 +54,12 @@ class Consumer(msgspec.Struct, frozen=True, kw_only=True):
     """How many results it has yet to have acknowledged."""
 
 
+class _Opened(NamedTuple):
+    info: ConsumerInfo
+    is_new: bool
+    stream_created: str
+
+
 class Subscription:
     def __init__(self, channel: Channel, consumer: str, name: str | None, notice: Callable[[str], None]) -> None:
         if not re.fullmatch(CONSUMER_PATTERN, consumer):
@@ -62,13 +70,22 @@ class Subscription:
         self._filter = subjects.result(name, "*") if name else _EVERY_RESULT
 
     async def create(self) -> Consumer:
-        info, is_new = await self._open()
+        info, is_new, _ = await self._open()
         waiting = info.num_pending + info.num_ack_pending
         return Consumer(consumer=self._consumer, name=self._name, subject=self._filter, is_new=is_new, waiting=waiting)
 
     async def results(self, on_deletion: Callable[[Deletion], None]) -> AsyncGenerator[JobRecord, None]:
         """Yield results for ever. One counts as handled when the caller asks for the next."""
-        info, is_new = await self._open()
+        self._opened = await self._open()
+        while True:
+            async with contextlib.aclosing(self._until_replaced(on_deletion)) as records:
+                async for record in records:
+                    yield record
+            self._notice("the cluster has a new store, or has been restored from a backup")
+
+    async def _until_replaced(self, on_deletion: Callable[[Deletion], None]) -> AsyncGenerator[JobRecord, None]:
+        """Yield results until their stream is replaced by another, and the consumer has been opened on that."""
+        info, is_new, stream_created = self._opened
         note = (
             default_home() / "subscriptions" / hashlib.sha256(f"{self._consumer} {info.created}".encode()).hexdigest()
         )
@@ -80,8 +97,11 @@ class Subscription:
             while True:
                 try:
                     nats = await self._channel.nats()
-                    batch = await self._take_back(nats)
-                    news.start_over()
+                    found = await find_consumer(nats, self._consumer)
+                    if await _stream_created(nats) != stream_created:
+                        self._opened = await self._open()
+                        return
+                    batch = await self._take_back(nats, found)
                     await news.catch_up(nats)
                     if is_away:
                         self._notice("the cluster is back")
@@ -101,10 +121,11 @@ class Subscription:
                 self._channel.check_access()
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _open(self) -> tuple[ConsumerInfo, bool]:
-        """The consumer, and whether it was made just now."""
+    async def _open(self) -> _Opened:
+        """Find the consumer, or make it."""
         try:
             async with asyncio.timeout(NO_ANSWER_SECONDS):
+                stream_created = await patiently(self._channel, _stream_created)
                 found = await patiently(self._channel, lambda nats: find_consumer(nats, self._consumer))
                 info = found or await patiently(self._channel, self._make)
         except TimeoutError:
@@ -112,7 +133,7 @@ class Subscription:
         except JetStreamError as error:
             raise InputError(f"cannot make the consumer {self._consumer!r}: {error}") from error
         self._check(info)
-        return info, found is None
+        return _Opened(info, found is None, stream_created)
 
     async def _make(self, nats: Client) -> ConsumerInfo:
         config = {
@@ -144,12 +165,12 @@ class Subscription:
                 fix = f"say --name {purpose.name}, or " if purpose.name else "leave --name out, or "
             raise InputError(f"{exists}, with another filter: it follows {has}; {fix}name another consumer")
 
-    async def _take_back(self, nats: Client) -> int:
+    async def _take_back(self, nats: Client, info: ConsumerInfo | None) -> int:
         """Have what was delivered and not acknowledged sent again first. Returns how many a pull may ask for.
 
         Left alone, the broker would send those results after half a minute, and behind newer ones.
         """
-        if (info := await find_consumer(nats, self._consumer)) is None:
+        if info is None:
             raise BenchfleetError(
                 f"the consumer {self._consumer!r} has been deleted; a new one starts from the first result"
             )
@@ -208,6 +229,14 @@ class Subscription:
             return None
         # Release 0.2 stored its results unmasked.
         return masked_record(record) if may_hold_secrets(message.data.decode()) else record
+
+
+async def _stream_created(nats: Client) -> str:
+    """When the results stream was made. Raises while a restore fills it, as the consumers are not back in place yet."""
+    stream = await jetstream.stream_info(nats, RESULTS_STREAM)
+    if _EVERY_RESULT not in stream.config["subjects"]:
+        raise UnreachableError(RestoreMark.UNFINISHED)
+    return stream.created
 
 
 def _described(name: str | None) -> str:
