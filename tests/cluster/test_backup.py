@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import stat
 import subprocess
+import sys
 from pathlib import Path
 from random import Random
 
 import nats.js.api
 import pytest
 
-from benchfleet import InputError
+from benchfleet import InputError, UnreachableError
+from benchfleet.client.backups.file import Head, check, writing
 from tests.support.broker import Broker, BrokerCluster
 from tests.support.cluster import BENCHFLEET, Cluster, json_lines
 from tests.support.gated import GatedJob, on_bus
@@ -179,6 +182,61 @@ def test_a_restore_that_was_killed_keeps_the_controller_away_and_is_completed(sa
     for _ in range(2):
         target.cli("restore", saved.file, check=True)
     assert target.client.jobs("sweep") == saved.records
+
+
+@pytest.mark.parametrize("is_controller_first", [False, True])
+def test_a_running_subscriber_goes_on_after_a_restore(cluster, tmp_path, is_controller_first):
+    (before,) = started(cluster).client.run(["true"])
+    command = cluster.command("subscribe", "steady", "--json")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as subscriber:
+        try:
+            assert json.loads(subscriber.stdout.readline())["id"] == before.id
+            until(lambda: not cluster.client.create_consumer("steady").waiting)
+            backup = cluster.client.backup(tmp_path / "saved.backup")
+            cluster.controllers[0].kill()
+            cluster.broker.kill()
+            shutil.rmtree(cluster.broker.store / "jetstream")
+            cluster.broker.start()
+            if is_controller_first:
+                cluster.controllers[0].start()
+                assert any(b"new store" in line for line in subscriber.stderr)
+            cluster.client.restore(backup.path)
+            if not is_controller_first:
+                cluster.controllers[0].start()
+            cluster.await_nodes("n1")
+            (after,) = cluster.client.run(["true"])
+            assert json.loads(subscriber.stdout.readline())["id"] == after.id
+        finally:
+            subscriber.kill()
+
+
+def test_no_consumer_is_opened_while_the_results_are_filled(saved, target, monkeypatch):
+    async def cut_short(filling):
+        raise InputError("cut short")
+
+    monkeypatch.setattr("benchfleet.client.backups.filling.Filling.finish", cut_short)
+    with pytest.raises(InputError, match="cut short"):
+        target.client.restore(saved.file)
+    with pytest.raises(UnreachableError, match="a restore is under way"):
+        next(target.client.subscribe("dashboard"))
+
+
+def test_the_next_backup_removes_the_draft_of_a_killed_one_and_not_of_a_running_one(tmp_path):
+    folder = tmp_path / "backups"
+    killed = "import os, sys, pathlib, benchfleet.client.backups.file as f\n"
+    killed += "with f.writing(pathlib.Path(sys.argv[1])): os._exit(0)"
+    subprocess.run([sys.executable, "-c", killed, folder / "killed"], check=True)
+    assert len(os.listdir(folder)) == 1
+    with writing(folder / "first") as first, writing(folder / "second") as second:
+        first(Head("1", 0))
+        second(Head("2", 0))
+    assert {path.name: check(path)[0].id for path in folder.iterdir()} == {"first": "1", "second": "2"}
+
+
+@pytest.mark.parametrize("path", ["", "-"])
+def test_an_empty_path_or_a_dash_is_refused(cluster, path):
+    with pytest.raises(InputError, match="goes into a file"):
+        cluster.client.backup(path)
 
 
 def test_a_backup_is_restored_as_a_local_cluster(saved, tmp_path):

@@ -4,6 +4,7 @@ This is a stored format: add fields with defaults, and never rename or remove on
 """
 
 import contextlib
+import fcntl
 import gzip
 import os
 import time
@@ -22,6 +23,7 @@ from benchfleet_proto.units import MIB
 
 SIGNATURE = b"benchfleet backup\n"
 SUFFIX = ".backup"
+DRAFT_PREFIX = ".benchfleet-backup-draft-"
 MAX_FRAME_BYTES = 128 * MIB
 LENGTH_BYTES = 4
 STORED_OVERHEAD_BYTES = 128
@@ -91,6 +93,8 @@ _decode = msgspec.msgpack.Decoder(Frame).decode
 
 def place_for_backup(named: str | Path) -> Path:
     """The file to write, which in a folder is named by the time. An earlier backup is never replaced."""
+    if named in ("", "-"):
+        raise InputError("a backup goes into a file; name a new one, or a folder to put one in")
     path = Path(os.path.expanduser(named))
     if os.path.isdir(path) or str(named).endswith("/"):
         path /= time.strftime(f"benchfleet-%Y-%m-%dT%H%M%SZ{SUFFIX}", time.gmtime())
@@ -114,7 +118,7 @@ def find_backup(named: str | Path) -> Path:
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Callable[[Frame], None]]:
     """Yield a function that adds a frame. The file is private, and gets its name only once it is whole on the disk."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = path.with_name(DRAFT_PREFIX + os.urandom(8).hex())
 
     def add(frame: Frame) -> None:
         data = _encode(frame)
@@ -123,10 +127,15 @@ def writing(path: Path) -> Iterator[Callable[[Frame], None]]:
 
     with _explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(path.parent)
         file = open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        with contextlib.suppress(OSError):  # Where there are no locks, no draft counts as abandoned.
+            fcntl.flock(file, fcntl.LOCK_EX)
         packed = gzip.GzipFile("", "wb", 1, file)
         packed.write(SIGNATURE)
     try:
+        with _explaining_write_errors(path):
+            packed.flush()
         yield add
         with _explaining_write_errors(path):
             packed.close()
@@ -138,6 +147,15 @@ def writing(path: Path) -> Iterator[Callable[[Frame], None]]:
             with contextlib.suppress(OSError):
                 opened.close()
         draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Remove what killed backups have left. A running one holds a lock on its draft before it writes to it."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            if os.fstat(file.fileno()).st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()
 
 
 @contextlib.contextmanager

@@ -68,7 +68,11 @@ async def _refuse_unless_empty(channel: Channel, names: list[str], status: api.S
     counts = [(await jetstream.stream_info(nats, name)).state.messages for name in _USERS_DATA if name in names]
     if any(counts) or (status and any(status.jobs.values())):
         is_local = channel.cluster and channel.cluster.local
-        fix = "set BENCHFLEET_HOME to a new folder" if is_local else "give nats-server a new store"
+        fix = (
+            "set BENCHFLEET_HOME to a new folder"
+            if is_local
+            else "stop the controller, and give nats-server a new store"
+        )
         raise InputError(f"the cluster has jobs, and `restore` fills only an empty one; {fix}")
 
 
