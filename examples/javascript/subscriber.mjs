@@ -4,7 +4,7 @@
 //     node subscriber.mjs fleet/users/ann.toml CONSUMER
 //
 // An operator's or an admin's login makes the consumer if it is missing. For the subscriber's login, first run
-// `benchfleet subscribe CONSUMER --create-only`.
+// `benchfleet subscribe CONSUMER --create-only`. A viewer's login cannot pull from a consumer.
 
 import { readFileSync } from "node:fs";
 
