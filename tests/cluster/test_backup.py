@@ -92,6 +92,7 @@ def test_a_restored_cluster_is_the_saved_one_and_goes_on(saved, target, tmp_path
     assert (tmp_path / "out/3/out.txt").read_text() == "3\n"
     moved, waited = client.wait(saved.running.id, saved.queued, timeout=60)
     assert (moved.state, moved.attempts[0].free, waited.state) == ("succeeded", True, "succeeded")
+    assert moved.attempts[0].ended_at == shown["saved_at"]  # Or `usage` would count the backup's age as GPU time.
     with pytest.raises(InputError, match="no job"):
         client.show(saved.later[0].id)
     (again,) = client.wait(client.retry(1, all=True), timeout=60)

@@ -18,6 +18,7 @@ class RestoreMark(msgspec.Struct, frozen=True, kw_only=True):
 
     id: str
     backup: str
+    saved_at: float
     skipped_ids: int
     """How many ids to leave out after the backup's last."""
     last_spec: int | None = None

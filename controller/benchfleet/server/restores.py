@@ -35,12 +35,9 @@ async def wait_for_restore(nats: Client, complain: Callable[[str], None]) -> Res
     return mark
 
 
-async def first_id_after_restore(nats: Client, next_id: int) -> int:
-    """The id at which jobs went on after the latest restore, or 1. It is stored, so every later term agrees."""
-    if (mark := await read_mark(nats)) is None:
-        return 1
-    if mark.first_id is not None:
-        return mark.first_id
-    first_id = (next_id + mark.skipped_ids) // ROUND_IDS * ROUND_IDS + ROUND_IDS + 1
-    await write_mark(nats, replace(mark, first_id=first_id))
-    return first_id
+async def restore_with_first_id(nats: Client, next_id: int) -> RestoreMark | None:
+    """The latest restore, with the id at which jobs went on after it. That is stored, so every later term agrees."""
+    if (mark := await read_mark(nats)) and mark.first_id is None:
+        mark = replace(mark, first_id=(next_id + mark.skipped_ids) // ROUND_IDS * ROUND_IDS + ROUND_IDS + 1)
+        await write_mark(nats, mark)
+    return mark

@@ -23,7 +23,7 @@ from benchfleet.server.gathering import Gathering
 from benchfleet.server.logs.intake import LogIntake, LogWatches
 from benchfleet.server.logs.kept_lines import words_to_keep
 from benchfleet.server.node_intake import NodeIntake
-from benchfleet.server.restores import first_id_after_restore
+from benchfleet.server.restores import restore_with_first_id
 from benchfleet.server.retention.purging import Retention
 from benchfleet.server.scheduler import facts
 from benchfleet.server.scheduler.context import Effects
@@ -96,14 +96,15 @@ class Term:
         await self._retention.size_streams()
         for connection in (self._connection, self._inflow):
             connection.on_reconnect = lambda: gate.fail(ConnectionError("the broker was away"))
-        first_id = await first_id_after_restore(nats, gate.core.state.next_id)
+        restore = await restore_with_first_id(nats, gate.core.state.next_id)
         gate.touch()
         if self._webhook:
             self._webhook.take_over(gate.core.state.notices)
         else:
             gate.core.close_notices(gate.core.state.notices)
         gate.core.skip_old_finishes()
-        gate.core.go_on_from_backup(first_id)
+        if restore and restore.first_id:
+            gate.core.go_on_from_backup(restore.first_id, restore.saved_at)
         gate.core.skip_ids_through(self._index.highest_id())
         gate.core.liveness.listen_afresh()
         await self._nodes.listen(self._inflow)

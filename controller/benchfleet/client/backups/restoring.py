@@ -51,7 +51,7 @@ async def restore(channel: Channel, head: Head, backup: Backup, notice: Callable
         had_controller = status is not None
     consumers = await durable_consumers(nats) if subjects.RESULTS_STREAM in names else []
     skipped = SKIPPED_IDS + int(SKIPPED_IDS_A_SECOND * max(time.time() - head.saved_at, 0))
-    mark = RestoreMark(id=os.urandom(8).hex(), backup=head.id, skipped_ids=skipped)
+    mark = RestoreMark(id=os.urandom(8).hex(), backup=head.id, saved_at=head.saved_at, skipped_ids=skipped)
     await write_mark(nats, mark)
     await _clear(channel, had_controller)
     await _refuse_without_room(nats, mark, backup)

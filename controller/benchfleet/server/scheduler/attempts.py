@@ -91,6 +91,8 @@ def lose_ranks_on(context: Context, judge: Judge, node: Node, detail: str) -> No
 
 def _end_of(context: Context, attempt: Attempt) -> str:
     """When the attempt ended. For an inherited one its hosts say, since an outage or a clock step may lie between."""
+    if saved_at := context.cut_off.get(attempt.token):
+        return max(saved_at, attempt.record.started_at)
     if attempt.token in context.inherited and (seconds := max(report.seconds for report in attempt.exits.values())):
         return timestamp(datetime.fromisoformat(attempt.record.started_at).timestamp() + min(seconds, MAX_SECONDS))
     return context.time
@@ -99,6 +101,8 @@ def _end_of(context: Context, attempt: Attempt) -> str:
 def _conclude(context: Context, attempt: Attempt, verdict: Verdict) -> None:
     job, nodes = attempt.job, context.state.fleet.nodes
     diagnosis = verdict.diagnosis
+    if diagnosis and attempt.token in context.cut_off:
+        diagnosis = replace(diagnosis, advice="The node is not at fault: a backup cannot hold an attempt that runs.")
     cancelled = attempt.cancelled_by is not None and (diagnosis is not None or _was_stopped(attempt))
     if diagnosis and not cancelled and _await_health_checks(context, attempt):
         return

@@ -40,6 +40,8 @@ class Context:
         self.effects = Effects()
         self.inherited = {attempt.token for attempt in state.attempts.values()}
         """The tokens of the attempts that an earlier term started."""
+        self.cut_off: dict[str, str] = {}
+        """After a restore, the time of the backup, by the token of each attempt that was running then."""
         self._formatted = -1.0, ""
 
     @property

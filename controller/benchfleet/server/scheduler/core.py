@@ -122,10 +122,11 @@ class Core:
         for event in [event for event in events if event in self.state.notices]:
             self.context.decide(facts.NoticeDone(event))
 
-    def go_on_from_backup(self, first_id: int) -> None:
+    def go_on_from_backup(self, first_id: int, saved_at: float) -> None:
         """Once after a restore, skip to this id, and run again what was running: its end and log are not here."""
         if self.state.next_id < first_id:
             self.skip_ids_through(first_id - 1)
+            self.context.cut_off = dict.fromkeys(self.context.inherited, timestamp(min(saved_at, self.state.unix_time)))
             for node in list(self.state.fleet.nodes.values()):
                 departures.give_up_work(self.context, self._judge, node, "the cluster was restored from a backup")
 
