@@ -186,6 +186,7 @@ class Daemon:
             start_drained=self._config.start_drained,
             is_temporary=self._stay.is_temporary,
             allocation=self._config.allocation,
+            is_remote=self._config.remote,
             agent_version=__version__,
             protocol=PROTOCOL,
         )

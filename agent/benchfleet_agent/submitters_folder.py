@@ -12,10 +12,11 @@ from benchfleet_proto.spec import uses_submitters_folder
 
 
 def as_from_afar(assignment: Assign) -> Assign:
-    """The assignment without what a local cluster's job assumes of its host: the shell's search paths and folder."""
+    """The assignment without what a local cluster's job assumes of its host: the shell's paths and folder."""
     origin = assignment.origin
     home = None if origin.home_of_folder == EVERY_NODE else origin.home_of_folder
-    return replace(assignment, origin=replace(origin, search_env={}, home_of_folder=home))
+    tuning = {name: value for name, value in origin.tuning_env.items() if name not in origin.local_tuning}
+    return replace(assignment, origin=replace(origin, search_env={}, tuning_env=tuning, home_of_folder=home))
 
 
 def why_missing(record: Record) -> str | None:

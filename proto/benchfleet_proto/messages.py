@@ -217,6 +217,8 @@ class Inventory(Struct, frozen=True, kw_only=True):
     """The agent leaves by itself in the end. If it falls silent, the node is gone and not lost."""
     allocation: Annotated[str, Meta(max_length=64)] | None = None
     """The id of the Slurm job in which the agent runs."""
+    is_remote: bool = False
+    """`add` started the agent over ssh, so a submitting shell's paths and GPU numbers are not about this host."""
     agent_version: str = ""
     protocol: int = UNSTATED
 

@@ -256,6 +256,8 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """PATH and its kin from the submitting shell. Sent only to the local cluster, which shares its files."""
     tuning_env: dict[str, str] = {}
     """The submitting shell's variables that tune libraries, such as OMP_NUM_THREADS. The job's `env` outranks them."""
+    local_tuning: tuple[str, ...] = ()
+    """Those of `tuning_env` that name a path or an address of the submitter's host. Added hosts leave them out."""
     visibility_env: dict[str, str] = {}
     """CUDA_VISIBLE_DEVICES and its kin from the submitting shell. Sent only to the local cluster."""
 

@@ -50,12 +50,8 @@ def test_tuning_travels_and_paths_stay_on_this_host_and_secrets_stay_in_the_shel
 
 
 def test_the_jobs_own_value_wins_unsaid():
-    assert shell_variables({"OMP_NUM_THREADS": "8"}, load_job(["true"], {"env": {"OMP_NUM_THREADS": "2"}}), True) == (
-        {},
-        {},
-        {},
-        [],
-    )
+    spec = load_job(["true"], {"env": {"OMP_NUM_THREADS": "2"}})
+    assert not any(shell_variables({"OMP_NUM_THREADS": "8"}, spec, True))
 
 
 def test_only_the_entry_that_is_not_utf8_is_left_out():

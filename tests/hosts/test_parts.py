@@ -148,7 +148,8 @@ def test_two_names_of_one_machine_are_seen_to_share_its_cards():
     assert not list(sharing_gpus(node("sim", "a", simulated=True), nodes))
 
 
-def test_a_local_cluster_with_other_hosts_is_sent_nothing_that_is_about_this_one():
-    shell = {"PATH": "/bin", "OMP_NUM_THREADS": "2", "HF_HOME": "/data", "CUDA_VISIBLE_DEVICES": "0"}
+def test_what_is_about_this_host_still_goes_to_a_local_cluster_with_other_hosts():
+    shell = {"OMP_NUM_THREADS": "2", "HF_HOME": "/data", "CUDA_VISIBLE_DEVICES": "0"}
     carried = shell_variables(shell, load_job(["true"]), is_local=True, has_guests=True)
-    assert carried[:3] == ({"PATH": "/bin"}, {"OMP_NUM_THREADS": "2"}, {})
+    assert (carried.tuning | carried.visibility, carried.local_tuning) == (shell, ["HF_HOME"])
+    assert carried.notices[1] == "not for added hosts, as they are about this one: CUDA_VISIBLE_DEVICES, HF_HOME"

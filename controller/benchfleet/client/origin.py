@@ -44,6 +44,7 @@ def current_origin(
         git_dirty=checkout.dirty if checkout else None,
         search_env=variables.search,
         tuning_env=variables.tuning,
+        local_tuning=tuple(variables.local_tuning),
         visibility_env=variables.visibility,
     )
 

@@ -30,6 +30,7 @@ class ShellVariables(NamedTuple):
     tuning: dict[str, str]
     visibility: dict[str, str]
     notices: list[str]
+    local_tuning: list[str]
 
 
 def shell_variables(
@@ -37,9 +38,9 @@ def shell_variables(
 ) -> ShellVariables:
     """Choose the shell's variables that go with a job. Paths and interface names go only to the local cluster.
 
-    If that has guests, on other hosts, only the search paths still go, and the guests' agents ignore those.
+    If that has guests, on other hosts, their agents ignore these.
     """
-    carried = ShellVariables({}, {}, {}, [])
+    carried = ShellVariables({}, {}, {}, [], [])
     secret, local_only, not_text = [], [], []
     for name in sorted(filter(is_carried, shell)):
         value = shell[name]
@@ -54,10 +55,14 @@ def shell_variables(
             carried.search[name] = value
         elif is_kept_back(name, value):
             secret.append(name)
-        elif (has_guests or not is_local) and (name in VISIBILITY_VARIABLES or _names_a_place(name, value)):
+        elif not is_local and (name in VISIBILITY_VARIABLES or _names_a_place(name, value)):
             local_only.append(name)
+        elif name in VISIBILITY_VARIABLES:
+            carried.visibility[name] = value
         else:
-            (carried.visibility if name in VISIBILITY_VARIABLES else carried.tuning)[name] = value
+            carried.tuning[name] = value
+            if _names_a_place(name, value):
+                carried.local_tuning.append(name)
     if sum(map(len, carried.tuning.values())) > MAX_TUNING_BYTES:
         longest = max(carried.tuning, key=lambda name: len(carried.tuning[name]))
         raise InputError(f"this shell's tuning variables take over {MAX_TUNING_BYTES // KIB} KiB; unset {longest}")
@@ -67,6 +72,7 @@ def shell_variables(
     ]
     for text, names in (
         ("taken from this shell", taken),
+        ("not for added hosts, as they are about this one", [*carried.visibility, *carried.local_tuning] * has_guests),
         ("not sent, as secrets (name them in `secrets`)", secret),
         ("not sent, as they are about this host", local_only),
         ("left out, as it is not UTF-8", not_text),

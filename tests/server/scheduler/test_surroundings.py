@@ -20,6 +20,21 @@ def test_a_job_keeps_to_the_gpus_that_its_shell_sees():
     assert (bench.where(each), bench.state.next_id) == (("a", (2,)), each + 1)
 
 
+@pytest.mark.parametrize("added", [{"is_remote": True}, {"allocation": "7"}])
+def test_a_shells_gpu_numbers_limit_its_own_host_and_no_added_one(added):
+    bench = Bench(own="pcie-4")
+    bench.add_node("far", "pcie-4", **added)
+    assert bench.where(bench.submit(origin=shell(""), on="own")) == ("own", ())
+    bench.submit(origin=shell("3"), repeat=9)
+    places = {("own", ()), ("own", (3,)), *(("far", (gpu,)) for gpu in range(4))}
+    assert set(map(bench.where, bench.running)) == places
+    with pytest.raises(InputError, match="names no GPU"):
+        bench.submit(origin=shell("7"))
+    with pytest.raises(InputError, match="only GPU 1"):
+        bench.submit(origin=shell("1"), gpus=2, on="own")
+    bench.submit(origin=shell("7"), on="far")
+
+
 @pytest.mark.parametrize(
     ("value", "gpus", "message"),
     [("1", 2, "leaves it only GPU 1"), ("", 1, "leaves it no GPU"), ("7", None, "names no GPU")],

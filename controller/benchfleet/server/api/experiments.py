@@ -40,7 +40,7 @@ class Experiments:
         refuse_visibility_variables(spec)
         if spec.resources.each:
             raise InputError("resources.each: an experiment chooses its own GPUs; leave it out, and use `on`")
-        allowed = visibility.allowed_gpus(state.fleet, request.origin)
+        allowed = visibility.allowed_gpus(state.fleet, request.origin, spec.resources.on)
         need = need_of(spec, request.sample, None, allowed)
         if allowed is not None:
             visibility.check_enough(state.fleet, request.origin, allowed, {need})

@@ -30,7 +30,7 @@ JOBS_CHECKED_FOR_TURNS = 200
 def draft(context: Context, key: str, spec: JobSpec, origin: Origin) -> facts.Submitted:
     """A submission as it would be accepted now."""
     state, every = context.state, cells(spec.matrix)
-    allowed = visibility.allowed_gpus(state.fleet, origin)
+    allowed = visibility.allowed_gpus(state.fleet, origin, spec.resources.on)
     needs = Needs(spec, allowed)
     if allowed is not None:
         visibility.check_enough(state.fleet, origin, allowed, {needs.of(params, None) for params in every})
