@@ -18,16 +18,15 @@ from tests.support.cluster import json_lines
 def asked(fleet, *arguments, meanwhile=lambda process: None, answer=b"y\n"):
     """Run `delete` on a terminal. Returns its exit status, and what it showed before it asked."""
     ours, its = pty.openpty()
-    with subprocess.Popen(fleet.command("delete", *arguments), stdin=its, stderr=subprocess.PIPE) as process:
+    process = subprocess.Popen(fleet.command("delete", *arguments), stdin=its, stderr=subprocess.PIPE)
+    with process, open(ours, "wb", 0) as keyboard, open(its):
         shown = b""
         while not shown.endswith(b"[y/N] "):
             shown += (more := os.read(process.stderr.fileno(), 4096))
             assert more, shown
         meanwhile(process)
-        os.write(ours, answer)
+        keyboard.write(answer)
         shown += process.stderr.read()
-    os.close(ours)
-    os.close(its)
     return process.returncode, shown.decode()
 
 

@@ -1,6 +1,7 @@
 """`benchfleet delete`."""
 
 import argparse
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ EXAMPLES = [
     "benchfleet delete 17-40 52 --yes",
     "benchfleet delete nightly --logs-only  # the records and metrics stay",
 ]
+POLL_SECONDS = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,10 +80,13 @@ def _described(plan: "DeletionPlan") -> Iterator[str]:
 def _confirmed() -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError("there is no terminal to ask on, so nothing was deleted; say --yes to delete it")
-    print("delete? [y/N] ", end="", file=sys.stderr, flush=True)
     # asyncio's own handler would act on Ctrl-C only once the line has been read.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        print("delete? [y/N] ", end="", file=sys.stderr, flush=True)
+        # A signal that comes just before a blocking read would be seen only after it.
+        while not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
+            pass
         return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
     finally:
         signal.signal(signal.SIGINT, earlier)
