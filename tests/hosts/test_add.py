@@ -42,6 +42,10 @@ def assert_ran_once(client, job):
     assert (record.state, len(record.attempts), client.logs(record)) == ("succeeded", 1, b"begun\nended\n")
 
 
+def agents(sshd, node):
+    return [one for one in sshd.processes(f"--node={node} ") if "benchfleet_agent.restarter" not in one.cmdline()]
+
+
 def states(client):
     return {node.name: node.state for node in client.nodes()}
 
@@ -86,26 +90,28 @@ def test_a_running_local_cluster_takes_in_hosts_upgrades_them_and_lets_them_go(s
         client.drain("two")
         (folder := tmp_path / "project").mkdir()
         monkeypatch.chdir(folder)
-        job = client.submit(["sh", "-c", "echo $PATH"], on="gpu[1]")
+        monkeypatch.setenv("HF_HOME", "/here")
+        job = client.submit(["sh", "-c", "echo $HF_HOME$PATH"], on="gpu[1]")
         monkeypatch.chdir(tmp_path)
         folder.rmdir()
         client.resume("gpu1")
         client.resume("two")
         (record,) = client.wait(job, timeout=60)
         assert client.logs(record).decode().startswith(f"{sshd.host_bin}:")
+        assert client.logs(client.run(["printenv", "HF_HOME"], on=own)[0]) == b"/here\n"
 
         job = start_gated(client, gate, "two")
-        (before,) = sshd.processes("--node=two")
+        (before,) = agents(sshd, "two")
         refused = lines_of(capsys, "add", "two", "--agent-flags=--slots=0", status=1)
         assert "--slots is 0" in refused["two"]["error"]
         assert before.is_running()
         refused = lines_of(capsys, "add", "two", "--agent-flags=--simulate=nonsense", status=1)
         assert "nonsense" in refused["two"]["error"]
-        (before,) = sshd.processes("--node=two")
-        again = lines_of(capsys, "add", "two", "--agent-flags", "--label 'rack=a $b'")["two"]
+        (before,) = agents(sshd, "two")
+        again = lines_of(capsys, "add", "TWO", "--agent-flags", "--label 'rack=a $b'")["two"]
         assert again["upgraded"]
         assert again["host"] == added["two"]["host"]
-        assert sshd.processes("--node=two") != [before]
+        assert agents(sshd, "two") != [before]
         until(lambda: [node for node in client.nodes() if node.labels == {"rack": "a $b"}])
 
         said = []
@@ -128,6 +134,8 @@ def test_a_running_local_cluster_takes_in_hosts_upgrades_them_and_lets_them_go(s
 
         with pytest.raises(InputError, match="no node 'gpu9', so nothing was removed"):
             client.remove("gpu1", "gpu9")
+        with pytest.raises(InputError, match="name a node"):
+            client.remove("")
         assert states(client) == {"gpu1": "ready"}
         lines_of(capsys, "remove", "gpu1")
         assert_is_refused(login)
@@ -135,6 +143,21 @@ def test_a_running_local_cluster_takes_in_hosts_upgrades_them_and_lets_them_go(s
     cluster.down()
     cluster.up(reset=True)
     assert (list(cluster.plan().hosts), cluster.plan().interface) == ([own], "127.0.0.1")
+
+
+def test_a_job_outlasts_a_crash_of_its_agent_and_a_move_of_the_brokers_port(sshd, tmp_path, capsys):
+    cluster, gate = LocalCluster(), tmp_path / "gate"
+    assert not lines_of(capsys, "add", "gpu1")["gpu1"]["tunnel"]
+    with Client() as client:
+        job = start_gated(client, gate, "gpu1")
+    (crashed,) = agents(sshd, "gpu1")
+    cluster.down()
+    with socket.create_server(("127.0.0.1", cluster.plan().port)):
+        crashed.kill()
+        cluster.up()
+        gate.touch()
+        with Client() as client:
+            assert_ran_once(client, job)
 
 
 def test_a_tunnel_comes_back_after_a_drop_and_after_a_restart(sshd, tmp_path, capsys):
@@ -206,6 +229,7 @@ def test_each_failure_is_explained_and_leaves_nothing(sshd, tmp_path, capsys, mo
 def test_a_fleet_from_init_takes_in_hosts_and_lets_go_of_any_node(sshd, tmp_path, capsys):
     with SecuredFleet(tmp_path / "fleet", nodes=["manual", "unused"]) as fleet:
         assert main(["add", "gpu1", "--fleet", str(fleet.folder)]) == 3
+        assert f"benchfleet controller --creds {fleet.creds('controller')}" in capsys.readouterr().err
         python = [sys.executable, "-m"]
         commands = [
             [*python, "benchfleet", "controller", f"--creds={fleet.creds('controller')}", f"--state-dir={tmp_path}/c"],
@@ -233,7 +257,7 @@ def test_a_fleet_from_init_takes_in_hosts_and_lets_go_of_any_node(sshd, tmp_path
                 (record,) = client.wait(job, timeout=60)
                 assert (record.state, record.attempts[-1].nodes[0].node) == ("succeeded", "gpu1")
 
-                (sshd.processes("--node=gpu1")[0]).kill()
+                agents(sshd, "gpu1")[0].parent().kill()
                 lines_of(capsys, "remove", "gpu1", "--creds", fleet.creds("operator"))
                 assert client.nodes() == []
                 until(lambda: not sshd.processes())

@@ -120,7 +120,7 @@ def test_a_user_unit_is_used_only_if_it_outlives_the_login(tmp_path, monkeypatch
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     service = Service(tmp_path)
     try:
-        assert service.start(["sleep", "60"]) == is_unit
+        assert service.start([sys.executable, "-c", "import signal; signal.pause()"]) == is_unit
         assert service.is_running()
         assert len(list(tmp_path.glob("systemd/user/*.service"))) == is_unit
     finally:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchfleet.broker.config_text import as_json, authorization_settings, crede
 from benchfleet.broker.fleet import Fleet
 from benchfleet.broker.roles import User
 from benchfleet.broker.store import holds_streams, make_private
+from benchfleet.plumbing.disk import nearest_existing
 from benchfleet.plumbing.private_files import locked, private_folder, write_private
 from benchfleet_proto.errors import InputError
 
@@ -48,6 +50,16 @@ class FleetFolder:
         """The path of each server's configuration file, in the servers' order."""
         names = ["nats"] if len(fleet.servers) == 1 else [f"server{n}" for n in range(1, len(fleet.servers) + 1)]
         return [self.nats / f"{name}.conf" for name in names]
+
+    def start_steps(self, fleet: Fleet, binary: str | Path = "nats-server") -> list[str]:
+        """Lines that tell a person how to start the servers and a controller."""
+        several = len(fleet.servers) > 1
+        lines = [f"copy {self.nats} to the same path on each server"] if several else []
+        for server, config in zip(fleet.servers, self.configs(fleet), strict=True):
+            lines += [f"on {server.host}:", "  " + shlex.join([str(binary), "-c", str(config)])]
+        flags = ["--creds", str(self.credentials("controller")), "--state-dir", "controller"]
+        flags += ["--replicas", "3"] if several else ["--broker-disk", str(nearest_existing(Path(fleet.store)))]
+        return [*lines, f"  benchfleet controller {shlex.join(flags)}"]
 
     def default_store(self) -> Path:
         """`store/` in this folder or, for a folder under /etc, the state folder of the systemd unit."""

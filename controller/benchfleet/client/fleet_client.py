@@ -187,14 +187,16 @@ class FleetClient:
         self, fleet: str | Path | None, action: str
     ) -> "AsyncIterator[tuple[FleetClient, Authority | None]]":
         """An admin's client of the cluster, and what keeps its logins. A fleet's folder outranks a named cluster."""
-        from benchfleet.client.hosts.authority import find_authority
+        from benchfleet.client.hosts.authority import FleetAuthority, find_authority
 
         authority = find_authority(self._server, self._creds, fleet, self._notice)
-        if fleet and authority:
+        if fleet and isinstance(authority, FleetAuthority):
             servers = ",".join(f"tls://{server}" for server in authority.servers)
             creds = self._creds or authority.creds
             async with FleetClient(servers, creds, owner=self.owner, notice=self._notice) as client:
-                await client._channel.check_is_admin(action)
+                with authority.saying_how_to_start():
+                    await client._channel.check_is_admin(action)
+                    await client.status()
                 yield client, authority
         else:
             if not self._is_local:

@@ -22,14 +22,21 @@ from benchfleet_proto.errors import InputError, UnreachableError
 PORTS = range(20_000, 32_768)
 """The ports to choose from. Linux gives higher ones to outgoing connections, so ours is likely to stay free."""
 PORT_TRIES = 100
+PORTS_IN_A_GROUP = 3
 START_SECONDS = 120
 """How long nats-server gets to start. After an unclean stop it first reads its whole store."""
 RELOAD_SECONDS = 30
 
 
+def with_spare_ports(port: int) -> list[int]:
+    """The port, and those to which the broker moves if it is taken. Added hosts know them all, and so follow it."""
+    first = port - (port - PORTS.start) % PORTS_IN_A_GROUP
+    return list(dict.fromkeys([port, *range(first, first + PORTS_IN_A_GROUP)]))
+
+
 def choose_port(earlier: int, interface: str) -> int:
     # The system's randomness, as two programs that seeded `random` alike must not choose alike.
-    for port in filter(None, [earlier, *random.SystemRandom().sample(PORTS, PORT_TRIES)]):
+    for port in [*(with_spare_ports(earlier) if earlier else ()), *random.SystemRandom().sample(PORTS, PORT_TRIES)]:
         with contextlib.suppress(OSError), socket.create_server((interface, port)):
             return port
     raise UnreachableError("no port on 127.0.0.1 can be listened on; check that the loopback interface is up")

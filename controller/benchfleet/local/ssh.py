@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -86,7 +87,9 @@ async def ended_on_error(process: asyncio.subprocess.Process) -> AsyncIterator[N
     try:
         yield
     except BaseException:
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
+        # Not `terminate`, which reaps a process that has just ended, so that asyncio prints a warning.
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM)
         await process.wait()
         raise

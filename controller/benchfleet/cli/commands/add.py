@@ -1,6 +1,7 @@
 """`benchfleet add`."""
 
 import argparse
+import os
 import shlex
 from typing import TYPE_CHECKING
 
@@ -72,6 +73,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
         folder=args.dir,
         agent_flags=args.agent_flags,
     )
+    _say_how_to_submit(args, reports)
     return _status(reports, "host")
 
 
@@ -80,7 +82,16 @@ async def _work_with_slurm(client: "AsyncClient", args: argparse.Namespace) -> i
         name: value for name in ("count", "idle_exit", "agent_flags") if (value := getattr(args, name)) is not None
     }
     reports = await client.add_slurm(args.slurm, fleet=args.fleet, on_node=print_json if args.json else _print, **given)
+    _say_how_to_submit(args, reports)
     return _status(reports, "allocation")
+
+
+def _say_how_to_submit(args: argparse.Namespace, reports: "list[Added]") -> None:
+    """The next `run` would go to the local cluster, and wait there for a node that never comes."""
+    is_named = args.creds or os.environ.get("BENCHFLEET_CREDS")
+    if args.fleet and not is_named and any(report.ok and not report.upgraded for report in reports):
+        creds = os.path.abspath(os.path.expanduser(f"{args.fleet}/credentials/operator.toml"))
+        say(f"for other commands to use this fleet: export BENCHFLEET_CREDS={shlex.quote(creds)}")
 
 
 def _status(reports: "list[Added]", kind: str) -> int:

@@ -16,7 +16,6 @@ from benchfleet.broker.roles import STAFF_ROLES
 from benchfleet.broker.store import room_for_store
 from benchfleet.deploy.fleet_changes import change_servers
 from benchfleet.local.cluster import default_home
-from benchfleet.plumbing.disk import nearest_existing
 from benchfleet.text.terminal import print_json, printable, say
 from benchfleet_proto.errors import InputError, UnreachableError
 from benchfleet_proto.logins import USER_ROLES, UserRole
@@ -168,20 +167,13 @@ def _version(text: str | None, servers: int) -> nats_binary.Version | None:
 
 
 def _first_steps(folder: FleetFolder, fleet: Fleet, installed: NatsServer | None) -> list[str]:
-    several = len(fleet.servers) > 1
     suits = installed and installed.version >= fleet.nats_version
     binary = installed.path if installed and suits else "nats-server"
     lines = [f"wrote the fleet at {fleet.url} to {folder.path}; it holds secrets, so keep it private", ""]
-    if several:
-        lines.append(f"copy {folder.nats} to the same path on each server")
-    for server, config in zip(fleet.servers, folder.configs(fleet), strict=True):
-        lines += [f"on {server.host}:", _command(binary, "-c", config)]
-    state = ["--state-dir", "controller"]
-    state += [] if several else ["--broker-disk", str(nearest_existing(Path(fleet.store)))]
-    replicas = ["--replicas", "3"] if several else []
-    lines.append(_command("benchfleet", "controller", "--creds", folder.credentials("controller"), *state, *replicas))
+    lines += folder.start_steps(fleet, binary)
     lines += _node_steps(folder, fleet.nodes) or [
-        "add a node:",
+        "add a node over ssh, or get a login for one that you start yourself:",
+        _command("benchfleet", "add", "HOST", "--fleet", folder.path),
         _command("benchfleet", "init", folder.path, "--node", "NAME"),
     ]
     lines += ["then:", _command("benchfleet", "doctor", "--creds", folder.credentials("operator"))]

@@ -16,6 +16,7 @@ from benchfleet.client.hosts.destinations import Target, parse_targets
 from benchfleet.client.hosts.reports import Added
 from benchfleet.client.hosts.roster import FleetCalls, Roster
 from benchfleet.client.hosts.session import Session, open_session
+from benchfleet.local.broker import with_spare_ports
 from benchfleet.local.guests import own_addresses
 from benchfleet.local.members import Member, editing_members, read_members
 from benchfleet.local.ssh import Prompts, ssh_program
@@ -45,9 +46,13 @@ class Choices(TypedDict, total=False):
 
 
 def targets_of(hosts: Sequence[str], earlier_too: bool, authority: Authority) -> list[Target]:
-    named = parse_targets(hosts)
-    earlier = read_members(authority.folder).nodes if earlier_too else {}
-    targets = [*(Target(node, member.destination) for node, member in earlier.items()), *named]
+    earlier = read_members(authority.folder).nodes
+    targets = [Target(node, member.destination) for node, member in earlier.items() if earlier_too]
+    spellings = {node.lower(): node for node in earlier}
+    for target in parse_targets(hosts):
+        # `on` ignores letter case, as DNS does, so GPU1 must not become a second node beside gpu1.
+        node = target.node if target.node in earlier else spellings.setdefault(target.node.lower(), target.node)
+        targets.append(Target(node, target.destination))
     if not targets:
         raise InputError(f"{'no host has been added yet; ' * earlier_too}name a host, as in `benchfleet add me@gpu1`")
     ssh_program()
@@ -95,7 +100,7 @@ def check_agent_flags(flags: Sequence[str]) -> None:
 def _chosen(target: Target, earlier: Member | None, choices: Choices) -> Member:
     member = earlier or Member(destination=target.destination)
     # `add gpu2` is enough for a node that was added as `me@gpu2`.
-    if target.destination != target.node:
+    if target.destination.lower() != target.node.lower():
         member = replace(member, destination=target.destination)
     flags = choices.get("agent_flags")
     if earlier and choices.get("folder") not in (None, earlier.folder):
@@ -185,7 +190,10 @@ class _Adder:
         urls = [url for url in urls if urlsplit(url).hostname not in unseen]
         if is_loopback(seen_as):
             urls = [f"tls://{server}" for server in self._authority.servers]
-        return (await session.call("reachable", list[str], urls=urls, ca=login.ca))[:1]
+        if not (found := await session.call("reachable", list[str], urls=urls, ca=login.ca)):
+            return []
+        server, _, port = found[0].rpartition(":")
+        return [f"{server}:{port}" for port in with_spare_ports(int(port))]
 
     async def _open_tunnel(
         self, session: Session, node: str, member: Member, login: Credentials

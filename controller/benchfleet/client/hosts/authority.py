@@ -7,7 +7,7 @@ import hashlib
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchfleet.broker.fleet_folder import FleetFolder
@@ -105,6 +105,17 @@ class FleetAuthority(Authority):
             logins = {str(user.node): user.credentials(fleet.url, fleet.authority.certificate) for user in users}
             fleet.revoke_nodes(list(logins))
         await self._reload(logins, accepted=False)
+
+    @contextlib.contextmanager
+    def saying_how_to_start(self) -> Iterator[None]:
+        """Add the commands that start the fleet to an error that says it does not answer."""
+        try:
+            yield
+        except AccessError:
+            raise
+        except UnreachableError as error:
+            steps = "\n".join(self._files.start_steps(self._files.read()))
+            raise UnreachableError(f"{error}\nif the fleet has not been started yet, {steps}") from error
 
     async def _reload(self, logins: Mapping[str, Credentials], *, accepted: bool) -> None:
         """Have the servers on this machine read their users again, and check that every server has the change."""

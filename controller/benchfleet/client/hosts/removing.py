@@ -43,9 +43,11 @@ class Remover:
         self._not_revoked: dict[str, str] = {}
 
     async def remove(self, names: Sequence[str], now: bool, on_node: Callable[[Removed], None]) -> list[Removed]:
+        if not (names := split_names(names)):
+            raise InputError("name a node, as in `benchfleet remove gpu1`")
         present = await self._roster.look()
         known = {*present, *self._members, *self._logins, *self._own, *self._in_slurm}
-        nodes = list(dict.fromkeys(node for name in split_names(names) for node in self._nodes_like(name, known)))
+        nodes = list(dict.fromkeys(node for name in names for node in self._nodes_like(name, known)))
         # All at first, or the jobs of one would be given to another.
         for node in filter(present.__contains__, nodes):
             with contextlib.suppress(InputError):  # It has just left by itself.

@@ -180,8 +180,10 @@ def _start(service: Service, command: list[str]) -> bool:
         while True:
             is_running = service.is_running()
             text += log.read()
-            if not is_running:
-                raise BenchfleetError(f"its agent did not start: {_last_words(text)}")
+            before_crash, has_crashed, _ = text.partition('{"event": "crashed"')
+            if has_crashed or not is_running:
+                service.stop()  # Or it would be started again for ever.
+                raise BenchfleetError(f"its agent did not start: {_last_words(before_crash)}")
             # The agent that was replaced may have logged a connection too, before the new one's start.
             if '"connected"' in text.partition('"started"')[2]:
                 return is_unit

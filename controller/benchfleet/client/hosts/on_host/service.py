@@ -33,7 +33,10 @@ class Service:
         return bool(self._pid()) or (self._unit_file.exists() and _systemctl("is-active", self._unit))
 
     def start(self, command: Sequence[str]) -> bool:
-        """Start the agent, in place of one that runs. Jobs go on. Returns True if it is a unit, which a boot starts."""
+        """Start the agent, in place of one that runs. Jobs go on. Returns True if it is a unit, which a boot starts.
+
+        The command begins with the Python of an install.
+        """
         self._stop_detached()
         if self.log.exists() and self.log.stat().st_size > MAX_LOG_BYTES:
             self.log.replace(self.log.with_suffix(".log.old"))
@@ -47,7 +50,7 @@ class Service:
         self._remove_unit()
         with self.log.open("ab") as log:
             process = subprocess.Popen(
-                command,
+                [command[0], "-I", "-m", "benchfleet_agent.restarter", *command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
