@@ -23,7 +23,7 @@ OVERSUBSCRIBED = 0.8
 OUTLIERS = 0.02
 """The share of pairs that are 30% slower once, for no lasting reason."""
 FAULTS = ("none", "node", "two nodes", "switch", "uplink")
-FLEETS = ((3, 3), (4, 4), (8, 8), (12, 4), (64, 8), (1000, 16))
+FLEETS = ((3, 3), (4, 4), (8, 8), (8, 2), (12, 4), (64, 8), (1000, 16))
 """How many nodes, and how many under each switch."""
 
 

@@ -77,6 +77,14 @@ def test_one_slow_pair_or_two_nodes_or_all_failing_blame_nobody():
     assert blamed(2, 0, lambda *_: 50) == blamed(6, 3, lambda *_: None) == []
 
 
+@pytest.mark.parametrize(("count", "across"), [(4, 80), (6, 80), (8, 80), (8, 50)])
+def test_one_slow_pair_blames_no_switch_where_the_network_is_oversubscribed(count, across):
+    def value(nodes, leaves):
+        return 50 if nodes == {"n0", "n1"} else across if len(leaves) > 1 else 100
+
+    assert blamed(count, 2, value) == []
+
+
 def test_a_node_that_fails_with_all_partners_but_one_and_is_slow_with_that_is_blamed():
     assert blamed(5, 0, lambda nodes, _: 100 if "n0" not in nodes else 60 if "n1" in nodes else None) == ["n0"]
 
@@ -104,3 +112,9 @@ def test_the_json_marks_the_culprits_pairs_and_gives_the_same_blame_when_read_ba
 def test_in_a_noisy_fleet_faults_are_found_and_false_alarms_are_rare(fault):
     found, false_alarms = rates((24, 4), fault, trials=100)
     assert found >= 0.97 and false_alarms <= 0.03
+
+
+@pytest.mark.parametrize("fleet", [(4, 4), (8, 8), (8, 2)])
+def test_much_noise_seldom_raises_an_alarm_in_a_small_fleet_and_hides_no_gross_fault(fleet):
+    assert rates(fleet, "none", trials=300, noise=0.08).false_alarms <= 0.06
+    assert rates(fleet, "node", trials=100, noise=0.08, speed=0.5).found >= 0.95

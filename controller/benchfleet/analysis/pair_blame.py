@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise, takewhile
+from itertools import chain, pairwise, takewhile
 from typing import Literal, NamedTuple, TypeVar
 
 from benchfleet.stats.student import MAD_TO_STDEV
@@ -19,6 +19,7 @@ from benchfleet_proto.record import NodeShare
 
 MIN_DEVIATIONS_OF_PEERS = 4.0
 MIN_DEVIATIONS_OF_NOISE = 3.0
+MAX_STEP_DEVIATIONS = 2.0
 ASSUMED_NOISE = 0.04
 ASSUMED_STEPS = 2
 """A few pairs may agree by chance, so the noise is taken as if this many more had shown `ASSUMED_NOISE`."""
@@ -116,9 +117,11 @@ class _Case:
         by_switches = sorted(self._pairs, key=lambda pair: (pair.ends[0][:-1], pair.ends[1][:-1]))
         alike = _grouped(by_switches, lambda pair: tuple(end for end in pair.ends if usual - best[end] > self._least))
         steps = [abs(one.score - other.score) for group in alike.values() for one, other in pairwise(group)]
-        seen = MAD_TO_STDEV * statistics.median_low(steps or [0]) / math.sqrt(2)
+        # The median of a few steps is often far too low. So every step counts, but an outlier only up to a bound.
+        usual_step = max(MAD_TO_STDEV * statistics.median_low(steps or [0]), ASSUMED_NOISE * math.sqrt(2))
         count = len(steps) + ASSUMED_STEPS
-        noise = math.sqrt((len(steps) * seen**2 + ASSUMED_STEPS * ASSUMED_NOISE**2) / count)
+        squares = sum(min(step, MAX_STEP_DEVIATIONS * usual_step) ** 2 / 2 for step in steps)
+        noise = math.sqrt((squares + ASSUMED_STEPS * ASSUMED_NOISE**2) / count)
         return max(self._least, MIN_DEVIATIONS_OF_NOISE * noise * (1 + ASSUMED_STEPS / count))
 
     def _slow_with_every_partner(self, depth: int | None) -> list[Blame]:
@@ -136,6 +139,12 @@ class _Case:
         spread = MAD_TO_STDEV * statistics.median_low(abs(pair.score - usual) for pair in best.values())
         limit = max(self._limit, MIN_DEVIATIONS_OF_PEERS * spread)
         suspects = {part for part, pair in best.items() if usual - pair.score > limit}
+        # The best of a few pairs flatters the peers, so a suspect must also lag the middle one of the other pairs.
+        own_pairs = {part: [*chain.from_iterable(partners.values())] for part, partners in outward.items()}
+        touched = {pair for part in suspects for pair in own_pairs[part]}
+        if others := [pair for pairs in own_pairs.values() for pair in pairs if pair not in touched]:
+            ordinary = _typical(others).score
+            suspects = {part for part in suspects if ordinary - best[part].score > self._limit}
         siblings = _grouped(best, lambda part: part[:-1])
         around = {above: _upper_quartile(best[part].score for part in parts) for above, parts in siblings.items()}
         found = []
@@ -144,10 +153,9 @@ class _Case:
             # If all under one switch are slow, the switch is to blame.
             is_like_siblings = len(siblings[part[:-1]]) > 1 and around[part[:-1]] < (usual + best[part].score) / 2
             if len(partners) > 1 and not is_like_siblings and not suspects.issuperset(partners):
-                pairs = [pair for group in partners.values() for pair in group]
                 place = part[-1] if depth is None else "/".join(part)
                 kind: Literal["node", "switch"] = "node" if depth is None else "switch"
-                found.append(self._blame(kind, place, best[part], usual, len(best) - 1, pairs))
+                found.append(self._blame(kind, place, best[part], usual, len(best) - 1, own_pairs[part]))
         return found
 
     def _slow_inside(self) -> list[Blame]:
@@ -167,7 +175,10 @@ class _Case:
     def _all_slow_at(self, only: _Pair) -> bool:
         """Whether the other pairs of its two nodes are slow too. One pair alone may be chance."""
         others = [pair for pair in self._pairs if not set(pair.ends).isdisjoint(only.ends)]
-        return all(self._healthy[only.nearness] - pair.goodness > self._limit for pair in others)
+        # Pairs that leave a switch may be slower by design. So they must lag their like elsewhere, if there are any.
+        if any(pair.nearness < only.nearness and pair not in others for pair in self._pairs):
+            return all(-pair.score > self._limit for pair in others)
+        return all(pair.goodness - only.goodness < -only.score / 2 for pair in others)
 
     def _slow_levels(self) -> list[Blame]:
         levels = _grouped(self._unexplained, lambda pair: pair.nearness)

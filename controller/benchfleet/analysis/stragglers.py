@@ -44,8 +44,8 @@ class Straggler:
         if self.failure:
             whom = f"a switch whose {len(self.pairs)} pairs fail" if self.is_switch else "failing with every partner"
             return f"{self.place} is {whom} ({self.failure})"
-        side, noun = "below" if self.gap < 0 else "above", " switch" + "es" * (self.peers > 1)
-        return f"{self.place} is {abs(self.gap):.0%} {side} the other {self.peers}{noun * self.is_switch}"
+        peers = self.peers if not self.is_switch else "switch" if self.peers == 1 else f"{self.peers} switches"
+        return f"{self.place} is {abs(self.gap):.0%} {'below' if self.gap < 0 else 'above'} the other {peers}"
 
 
 def find_stragglers(cells: Iterable[Cell]) -> list[Straggler]:
