@@ -207,6 +207,49 @@ def test_near_builds_more_when_the_nodes_that_have_its_workspace_are_apart():
     assert ranks(bench, gang) == "ac"
 
 
+def scattered_once():
+    """`a` and `b` have the workspace and are apart. `c` lies beside `a`."""
+    bench = fleet(ac="l1", b="l2")
+    gang = bench.submit(nodes=2, on=["a", "b"], setup="make")
+    for name in "ab":
+        end_setup(bench, name)
+    finish(bench, gang)
+    return bench
+
+
+def test_a_gang_builds_on_a_closer_node_that_is_free_rather_than_stay_scattered():
+    bench = scattered_once()
+    gang = bench.submit(nodes=2, setup="make")
+    assert bench.record(gang).reason.text == "it waits for its set-up on c"
+    end_setup(bench, "c")
+    assert ranks(bench, gang) == "ac"
+
+
+def test_a_gang_starts_where_its_workspace_is_if_the_closer_node_is_busy_or_cannot_build():
+    bench = scattered_once()
+    busy = occupy(bench, "c")["c"]
+    gang = bench.submit(nodes=2, setup="make")
+    assert ranks(bench, gang) == "ab" and not building(bench)
+    finish(bench, gang)
+    bench.end(busy)
+    gang = bench.submit(nodes=2, setup="make")
+    end_setup(bench, "c", "disk_full")
+    assert ranks(bench, gang) == "ab"
+
+
+def test_a_gang_that_must_wait_reserves_close_nodes_unless_others_are_free_sooner():
+    def reserved(size, places, busy, **timeouts):
+        bench = fleet(**places)
+        for name in busy:
+            occupy(bench, name, timeout=timeouts.get(name))
+        return "".join(sorted(bench.state.queue.line_of[bench.submit(nodes=size)].reserved))
+
+    assert reserved(3, {"ace": "l1", "bdf": "l2"}, "abcdef") == "ace"
+    assert reserved(3, {"ace": "l1", "bdf": "l2"}, "abcde") == "bdf"
+    assert reserved(4, {"ae": "s/l1", "bf": "t/l2", "cg": "s/l3", "d": "t/l4"}, "abcdefg") == "aceg"
+    assert reserved(2, {"ac": "l1", "bd": "l2"}, "abcd", a=60, b=60) == "ab"
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_no_set_of_free_nodes_has_a_narrower_level_in_common(seed):
     chance = Random(seed)

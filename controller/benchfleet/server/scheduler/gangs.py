@@ -10,7 +10,7 @@ from benchfleet.server.scheduler import matching, reservations
 from benchfleet.server.scheduler.fleet import Fleet, Node
 from benchfleet.server.scheduler.needs import Need
 from benchfleet.server.scheduler.network import Fit, Location
-from benchfleet.server.scheduler.queue import Line, Queue
+from benchfleet.server.scheduler.queue import Line
 from benchfleet.text.wording import natural_order
 from benchfleet_proto.topology import link_rank
 
@@ -123,10 +123,11 @@ def nearby(fleet: Fleet, need: Need, changed: Mapping[str, Node] | None, spare: 
     return list(found) if len(found) <= MAX_NEIGHBOURS_TRIED_SINGLY else None
 
 
-def reserve_near(
-    fleet: Fleet, queue: Queue, line: Line, need: Need, alike: Mapping[Node, list[Node]], now: float
-) -> None:
-    """Reserve nodes under the one switch, or in the one domain, where enough should come free first."""
+def close_to_reserve(fleet: Fleet, line: Line, need: Need, alike: Mapping[Node, list[Node]]) -> list[Node]:
+    """Nodes under the one switch, or in the one domain, where enough should come free first.
+
+    If none holds the gang and it need not be `near`, they are the closest that there are.
+    """
     gpus = matching.gpus_needed(fleet, need)
     by_vendor: dict[str | None, list[Node]] = {}
     for node in alike:
@@ -147,8 +148,16 @@ def reserve_near(
                 ranked.append(((waits[-1], -waits.count(-math.inf), zone.level, len(there), zone.order), there))
     if ranked:
         there = min(ranked, key=lambda pair: pair[0])[1]
-        compared = sorted(there, key=wait)[: need.nodes * reservations.OFFERS_COMPARED]
-        reservations.reserve(fleet, queue, line, need, compared, now)
+        return sorted(there, key=wait)[: need.nodes * reservations.OFFERS_COMPARED]
+    return [] if need.near else closest_of(fleet, need, max(by_vendor.values(), key=len, default=[]))[1]
+
+
+def closest_of(fleet: Fleet, need: Need, nodes: Sequence[Node]) -> tuple[float, list[Node]]:
+    """The closest gang among the nodes, after the level that it has in common. That is infinite if there is none."""
+    found = fleet.network.choose(
+        nodes, need.nodes, near=need.near, by_nvlink=bool(matching.gpus_needed(fleet, need).count)
+    )
+    return (found[0][0], found[1]) if found else (math.inf, [])
 
 
 def to_build_on(fleet: Fleet, need: Need, have: Sequence[Node], cold: Sequence[Node]) -> list[Node]:
@@ -156,7 +165,5 @@ def to_build_on(fleet: Fleet, need: Need, have: Sequence[Node], cold: Sequence[N
 
     A gang can start only where its workspace is, so this is where its place is decided.
     """
-    by_nvlink = bool(matching.gpus_needed(fleet, need).count)
-    found = fleet.network.choose([*have, *cold], need.nodes, near=need.near, by_nvlink=by_nvlink)
     warm = set(have)
-    return [node for node in found[1] if node not in warm] if found else []
+    return [node for node in closest_of(fleet, need, [*have, *cold])[1] if node not in warm]

@@ -72,6 +72,8 @@ class Network(Generic[H]):
             zone.order = order
         self.is_known = bool(self._hosts.keys() - {NOWHERE})
         """Whether any node has a place or a domain."""
+        self.narrowest = min((zone.level for zone in self._zones.values()), default=0)
+        """The level of its narrowest zones."""
         self.most_near = max(map(len, self._members.values()), default=0)
         """The most nodes under one switch, or in one domain."""
 

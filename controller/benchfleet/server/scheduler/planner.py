@@ -173,6 +173,12 @@ class Planner:
         elif nodes := [node for node in changed.values() if node.spare >= spare]:
             nodes = matching.admitting(fleet, need, sorted(nodes, key=attrgetter("spare")))
         if nodes and (placement := self._best(line, need, gpus, _fit_for_group(fleet, line, need, nodes), alike, now)):
+            if (
+                need.workspaces
+                and need.nodes > 1
+                and SetupPlanner(self._context, line, need, None).builds_closer(placement)
+            ):
+                return False
             line.ticket = None
             self._fair_share.retire(line)
             if self._cap:
@@ -189,19 +195,32 @@ class Planner:
             reservations.release(fleet, line)
         if not need.is_small:
             self._fair_share.note_blocked(line, need)
-        if not line.reserved and need.near:
-            alike = matching.alike(fleet, need, among=None if newly_blocked else gangs.nearby(fleet, need, changed))
-            suitable = {node: alike[node] for node in _fit_for_group(fleet, line, need, alike)}
-            gangs.reserve_near(fleet, self._queue, line, need, suitable, now)
-        elif not line.reserved and not need.is_small:
-            anywhere = changed is None or newly_blocked or need.nodes > 1
-            offered = (
-                matching.candidates(fleet, need)
-                if anywhere
-                else matching.admitting(fleet, need, (changed or {}).values())
+        if not (line.reserved or need.is_small):
+            reservations.hold(
+                fleet, self._queue, line, self._to_reserve(line, need, None if newly_blocked else changed, now)
             )
-            reservations.reserve(fleet, self._queue, line, need, _fit_for_group(fleet, line, need, offered), now)
         return False
+
+    def _to_reserve(self, line: Line, need: Need, changed: dict[str, Node] | None, now: float) -> reservations.Offers:
+        fleet = self._fleet
+
+        def close(among: list[Node] | None = None) -> list[Node]:
+            alike = matching.alike(fleet, need, among=among)
+            suitable = {node: alike[node] for node in _fit_for_group(fleet, line, need, alike)}
+            return gangs.close_to_reserve(fleet, line, need, suitable)
+
+        if need.near:
+            return reservations.soonest(fleet, line, need, close(gangs.nearby(fleet, need, changed)), now)
+        anywhere = changed is None or need.nodes > 1
+        offered = (
+            matching.candidates(fleet, need) if anywhere else matching.admitting(fleet, need, (changed or {}).values())
+        )
+        offers = reservations.soonest(fleet, line, need, _fit_for_group(fleet, line, need, offered), now)
+        if offers and need.nodes > 1 and fleet.network.is_known and not need.pin:
+            # Close nodes take the place of those that would be free no sooner.
+            nodes = dict.fromkeys([*close(), *(node for _, node in offers)])
+            return reservations.soonest(fleet, line, need, nodes, now)
+        return offers
 
     def _give_up_reservations(self, family: Family) -> None:
         """Have the sweep's lines that hold reservations looked at again, since at its limit they cannot use them."""

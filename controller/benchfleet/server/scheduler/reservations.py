@@ -13,6 +13,8 @@ from benchfleet_proto.messages import KILL_GRACE_SECONDS
 OFFERS_COMPARED = 4
 """How many nodes are compared for a reservation, emptiest first. The job may still start on any other."""
 
+Offers = list[tuple[Reservation, Node]]
+
 
 def unreserved(node: Node, line: Line, free: frozenset[int], now: float) -> frozenset[int] | None:
     """Those of the free GPUs that the line may take. None if it may not start here at all."""
@@ -29,23 +31,23 @@ def unreserved(node: Node, line: Line, free: frozenset[int], now: float) -> froz
     return free - held.gpus if leaves_a_slot else None
 
 
-def reserve(fleet: Fleet, queue: Queue, line: Line, need: Need, nodes: Iterable[Node], now: float) -> None:
-    """Reserve where the job could start soonest: on as many nodes as it needs, or on none."""
+def soonest(fleet: Fleet, line: Line, need: Need, nodes: Iterable[Node], now: float) -> Offers:
+    """Where the job could start soonest: as many nodes as it needs, or none. Of equals, the earlier are taken."""
     possible = (
         (offer, node)
         for node in nodes
         if (node.reservation is None or line.outranks(node.reservation.line))
-        and (offer := _soonest(fleet, line, need, node, now))
+        and (offer := _offer(fleet, line, need, node, now))
     )
     offers = list(islice(possible, OFFERS_COMPARED if need.nodes == 1 else None))
     offers.sort(key=lambda pair: (pair[0].starts_by, len(pair[0].gpus & pair[1].taken), bool(pair[1].reservation)))
-    by_vendor: dict[str | None, list[tuple[Reservation, Node]]] = {}
+    by_vendor: dict[str | None, Offers] = {}
     for offer, node in offers:
         chosen = by_vendor.setdefault(node.gpus[min(offer.gpus)].vendor if offer.gpus else None, [])
         chosen.append((offer, node))
         if len(chosen) == need.nodes:
-            _hold(fleet, queue, line, chosen)
-            return
+            return chosen
+    return []
 
 
 def bring_forward(fleet: Fleet, line: Line, now: float) -> None:
@@ -76,7 +78,9 @@ def release(fleet: Fleet, line: Line) -> None:
     line.holding.reserving.pop(line, None)
 
 
-def _hold(fleet: Fleet, queue: Queue, line: Line, chosen: list[tuple[Reservation, Node]]) -> None:
+def hold(fleet: Fleet, queue: Queue, line: Line, chosen: Offers) -> None:
+    if not chosen:
+        return
     starts_by = max(offer.starts_by for offer, _ in chosen)
     for offer, node in chosen:
         if node.reservation:
@@ -88,7 +92,7 @@ def _hold(fleet: Fleet, queue: Queue, line: Line, chosen: list[tuple[Reservation
     line.holding.reserving[line] = None
 
 
-def _soonest(fleet: Fleet, line: Line, need: Need, node: Node, now: float) -> Reservation | None:
+def _offer(fleet: Fleet, line: Line, need: Need, node: Node, now: float) -> Reservation | None:
     """The GPUs that come free first, if the tenants run to their timeouts."""
     gpus, eligible = gpus_needed(fleet, need), eligible_gpus(need, node)
     if node.chooser.choose(gpus, eligible) is None:

@@ -80,6 +80,31 @@ class SetupPlanner:
             if (wanted := wanted - room(node)) <= 0:
                 break
 
+    def builds_closer(self, placement: gangs.Placement) -> bool:
+        """Have closer nodes that are free make a gang's workspace. True if the gang should wait for them.
+
+        Otherwise a gang that was scattered once would be so for as long as those nodes keep the workspace. One that has
+        had to reserve, and a retry, wait no longer.
+        """
+        fleet, need = self._fleet, self._need
+        if need.near or need.pin or need.tried or self._line.reserved or not self._is_placed_gang:
+            return False
+        room, warm = partial(matching.room_on, fleet, need), [node for node, _ in placement]
+        level = gangs.closest_of(fleet, need, warm)[0]
+        if level <= fleet.network.narrowest:
+            return False
+        warm = list(filter(room, matching.all_fitting(fleet, need)))
+        level = min(level, gangs.closest_of(fleet, need, warm)[0])
+        have = warm + [node for node in self._coming() if room(node) and not node.setup_stands_still]
+        if gangs.closest_of(fleet, need, have)[0] < level:
+            return True
+        cold = sorted((node for node in self._cold() if node.is_idle and room(node)), key=self._preference)
+        if gangs.closest_of(fleet, need, have + cold)[0] >= level:
+            return False
+        for node in gangs.to_build_on(fleet, need, have, cold):
+            self._start(node)
+        return True
+
     def _to_start_with(self, lacking: int, coming: list[Node], cold: list[Node]) -> list[Node]:
         """The nodes on which to make a workspace that `lacking` more must have. For a gang they lie close together."""
         fleet, need = self._fleet, self._need
