@@ -26,7 +26,8 @@ def pretend_to_have_gpus(probe):
     """Take the probe's branches for GPUs, with its formats, on the CPU and on less data."""
     cpu, join = torch.device("cpu"), torch.distributed.init_process_group
     probe.update(ON_CPU=False, SIDE=256, BUFFER_BYTES=2**20, SECONDS=0.02, MATMUL_ROUNDS=2, open_device=lambda _: cpu)
-    torch.backends.cuda.is_built = lambda: True
+    torch.backends.cuda.is_built = lambda: "no-cuda" not in faults
+    torch.distributed.is_nccl_available = lambda: "no-nccl" not in faults
     torch.cuda.synchronize = lambda device: None
     torch.Tensor.pin_memory = torch.Tensor.clone
     torch.distributed.init_process_group = lambda backend, **options: join({"nccl": "gloo"}[backend], **options)
@@ -39,6 +40,8 @@ if f"slow-{node}" in faults:
     os.register_at_fork(after_in_child=stall_most_of_the_time)
 if f"wrong-{node}" in faults:
     torch.mm = with_one_wrong_element
+if "lost-copies" in faults:
+    torch.Tensor.copy_ = lambda target, source, **options: target
 if "bfloat16" in faults:
     torch.float16 = torch.bfloat16
 if "gpus" in faults:

@@ -48,10 +48,18 @@ def test_links_and_the_all_reduce_of_gpus_are_measured_and_right(tmp_path):
     assert figures.keys() == {("copy", "2,5"), ("all_reduce", "")}
 
 
+@pytest.mark.parametrize(("stage", "part"), [("gpu", "2"), ("node", "2,5")])
+def test_every_word_that_a_copy_loses_is_counted(tmp_path, stage, part):
+    assert probe(tmp_path, stage, "gpus lost-copies")[1]["wrong_values", part] >= 2**18
+
+
+def test_a_pytorch_without_nccl_stops_before_the_hardware_could_be_blamed(tmp_path):
+    done, _ = probe(tmp_path, "node", "gpus no-nccl")
+    assert done.returncode == 1 and "built without NCCL" in done.stderr and "ready" not in done.stdout
+
+
 def test_a_pytorch_for_cpus_does_not_pass_for_a_real_gpu(tmp_path):
-    done, figures = probe(tmp_path, "gpu", "")
-    if "+cpu" not in done.stdout:
-        pytest.skip("this PyTorch was built for GPUs")
+    done, figures = probe(tmp_path, "gpu", "gpus no-cuda")
     assert done.returncode == 1 and "neither CUDA nor ROCm" in done.stderr and not figures
 
 

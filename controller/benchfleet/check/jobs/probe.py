@@ -32,6 +32,7 @@ SECONDS = max(0.25 / (len(GPUS) or 1), 0.05) if ON_CPU else 0.5
 MATMUL_ROUNDS = 1 if ON_CPU else 6
 MAX_TERMS = 256
 """bfloat16, the least precise format that a GPU may multiply in, holds every whole number up to this."""
+PIECES = 16
 PATIENCE = timedelta(seconds=120)
 SIOCGIFADDR = 0x8915
 
@@ -96,6 +97,11 @@ def measure_matmul(device: torch.device, gpu: str) -> int:
     return wrong
 
 
+def count_differences(one: torch.Tensor, other: torch.Tensor) -> int:
+    """In pieces, as PyTorch counts in a tensor of 64-bit integers, for which a small card may have no room."""
+    return sum(int(piece.sum()) for piece in (one != other).chunk(PIECES))
+
+
 def random_words() -> torch.Tensor:
     return torch.randint(1, 2**31 - 1, (BUFFER_BYTES // 4,), dtype=torch.int32)
 
@@ -125,7 +131,7 @@ def check_gpus() -> None:
             host.copy_(second)
         else:
             report("from_gpu", measure_copy(second, host), "GB/s", gpu)
-        report("wrong_values", wrong + int((host != words).sum()), gpu=gpu)
+        report("wrong_values", wrong + count_differences(host, words), gpu=gpu)
 
 
 def check_links(_: int) -> None:
@@ -137,7 +143,7 @@ def check_links(_: int) -> None:
         speeds, wrong = [], 0
         for sender, receiver in (pair, pair[::-1]):
             speeds.append(measure_copy(sources[sender], targets[receiver], SECONDS / 3))
-            wrong += int(torch.count_nonzero(targets[receiver] != sources[receiver]))
+            wrong += count_differences(targets[receiver], sources[receiver])
         link = ",".join(GPUS[position] for position in pair)
         report("copy", min(speeds), "GB/s", link)
         report("wrong_values", wrong, gpu=link)
@@ -184,10 +190,10 @@ def check_all_reduce(position: int, ranks_per_node: int) -> None:
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return float(shared.item())
 
-    pattern = (torch.arange(BUFFER_BYTES // 4, dtype=torch.int32, device=device) % 251).float()
+    pattern = torch.arange(BUFFER_BYTES // 4, dtype=torch.int32, device=device).remainder_(251).float()
     values = pattern * (rank + 1)
     dist.all_reduce(values)
-    wrong = largest(int(torch.count_nonzero(values != pattern * (size * (size + 1) // 2))))
+    wrong = largest(count_differences(values, pattern.mul_(size * (size + 1) // 2)))
     values.zero_()
     calls = rate(lambda: dist.all_reduce(values), [device], 0.4 if ON_CPU else 2, largest)
     if rank == 0:
@@ -203,6 +209,8 @@ def main(stage: str) -> None:
         sys.exit(f"error: PyTorch {torch.__version__} was built for neither CUDA nor ROCm")
     if stage != "gpu" and not dist.is_available():
         sys.exit(f"error: PyTorch {torch.__version__} was built without torch.distributed")
+    if stage != "gpu" and not (ON_CPU or dist.is_nccl_available()):
+        sys.exit(f"error: PyTorch {torch.__version__} was built without NCCL")
     torch.set_num_threads(1)
     if stage == "gpu":
         check_gpus()
