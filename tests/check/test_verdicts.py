@@ -212,3 +212,20 @@ def test_a_large_fleets_table_keeps_to_its_nodes_and_its_faults():
     check = Check(fleet(40), only("n7:1", 0.5, "memory"))
     table = report_table(Report(verdict="failed", parts=check.judgement.parts), every_part=False)
     assert len(table.rows) == 41 and "memory is 50% below its peers' 100" in table.text()
+
+
+def test_simulated_gpus_are_one_cpu_so_only_all_of_a_nodes_can_be_slow():
+    nodes = [replace(one, simulated=True) for one in fleet(3)]
+    survey = Survey(nodes, on_drained=False)
+    for one, speeds in zip(nodes, ([100] * 4, [40, 100, 60, 90], [40] * 4), strict=True):
+        metrics = [Metric(name="matmul", value=speed, labels={"gpu": str(at)}) for at, speed in enumerate(speeds)]
+        survey.take("gpu", job(*metrics, params={"node": one.name}))
+    assert {part.nodes for part in Judgement(survey, {}).parts if part.verdict == "slow"} == {("n2",)}
+
+
+@pytest.mark.parametrize(("simulated", "verdict"), [(True, "ok"), (False, "failed")])
+def test_cpus_that_are_all_busier_than_at_the_last_check_are_held_to_their_peers_alone(simulated, verdict):
+    nodes = [replace(one, simulated=simulated) for one in fleet(3)]
+    busy = {"levels": Check(nodes).levels, "disturbances": [Reason("cpu_contention", "it waited for a core")]}
+    assert Check(nodes, lambda *_: 0.4, **busy).judgement.verdict == verdict
+    assert Check(nodes, lambda name, _: 0.1 if name.startswith("n1:") else 0.4, **busy).drained == ["n1"]

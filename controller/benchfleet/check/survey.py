@@ -94,7 +94,8 @@ class Survey:
                 subject = self._measured_by(metric, node) or whole
                 self._note_job(subject, job)
                 if metric.name in METRICS:
-                    reading = Reading(metric.value, metric.unit, self._kind(metric.name, subject, job))
+                    value = _best(job, metric.name) if is_on_cpu(node) else metric.value
+                    reading = Reading(value, metric.unit, self._kind(metric.name, subject, job))
                     subject.readings[metric.name] = max(reading, subject.readings.get(metric.name, reading))
                 elif metric.value:
                     subject.fault = Reason(
@@ -173,6 +174,11 @@ def network_kind(link: Subject) -> list[str]:
 
 def is_on_cpu(node: NodeView) -> bool:
     return node.simulated or not node.gpus
+
+
+def _best(job: JobRecord, name: str) -> float:
+    """A node's simulated GPUs are all one CPU, so what tells their figures apart is only what else it was doing."""
+    return max(metric.value or 0 for metric in job.metrics if metric.name == name)
 
 
 def _drained(reason: str | None) -> str:

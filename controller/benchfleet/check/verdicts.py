@@ -131,12 +131,13 @@ class Judgement:
 
     def _judge(self, subject: Subject) -> None:
         part, blame = self._parts[subject], self._blamed.get(subject)
-        part.figures, complaints, is_like_peers = [], [], True
+        part.figures, complaints, remark, is_like_peers = [], [], "", True
         for metric in filter(subject.readings.__contains__, METRICS):
             (value, unit, kind), key = subject.readings[metric], _key(subject, metric)
             peers = 0 if subject.fault else blame.peers if blame else len(self._peers[metric, kind]) - 1
             usual = blame.usual if blame and not subject.fault else self._usual[metric, kind] if peers else None
             last, least = self._levels.get(key), 1 - _margin(subject, metric)
+            has_other_nodes = (metric, kind) in self._spans_nodes
             part.figures.append(
                 Figure(metric=metric, value=value, unit=unit, peers=peers, peer_median=usual, last=last)
             )
@@ -146,9 +147,11 @@ class Judgement:
                 complaints.append(_below(metric, value, usual, unit, "its peers'"))
                 # So it is still found slow when it is checked alone.
                 level, is_like_peers = usual, False
+            elif last and value < last * least and has_other_nodes and _shared_its_cpu(subject):
+                remark = "it is slower than at the last check, as are its peers, but other processes used the cores"
             elif last and value < last * least:
                 complaints.append(_below(metric, value, last, unit, "the last check's"))
-                is_like_peers &= (metric, kind) in self._spans_nodes
+                is_like_peers &= has_other_nodes
             if not subject.fault and level > (last or 0) * (1 + LEAST_RISE):
                 self.new_levels[key] = level
         if complaints:
@@ -159,6 +162,7 @@ class Judgement:
             part.reason = "; ".join([*complaints, part.reason])
         else:
             part.verdict, part.reason = _verdict(subject, part, complaints)
+            part.reason = part.reason or remark
             if part.verdict == "slow" and is_like_peers:
                 self._spared.add(subject)
                 part.reason += "; its peers are no faster"
@@ -205,6 +209,10 @@ def _verdict(subject: Subject, part: Part, complaints: list[str]) -> tuple[Verdi
     if any(figure.peer_median or figure.last for figure in part.figures):
         return "ok", ""
     return "unrated", "its answers are right; there is no peer and no earlier check to compare its speed with"
+
+
+def _shared_its_cpu(subject: Subject) -> bool:
+    return subject.part.on_cpu and any(reason.code == "cpu_contention" for reason in subject.disturbances)
 
 
 def _gravest(parts: Iterable[Part]) -> Verdict:
