@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchfleet.server.scheduler import changes
 from benchfleet.server.scheduler.snapshot import snapshot
+from benchfleet_proto.changes import Change
 from benchfleet_proto.messages import Condition, Heartbeat
 from tests.server.scheduler.test_simulation import STORMY_SECONDS, World, visible
 from tests.support.bench import replayed
@@ -44,6 +46,7 @@ def test_no_job_is_lost_stuck_or_started_twice_while_nodes_come_and_go(seed):
     world.commit()
     state = world.core.state
     assert visible(replayed(world.journal)) == visible(state) == visible(replayed(snapshot(state)))
+    changes.change_jobs(world.core.context, [(1, state.next_id)], Change(paused=False), "x")
     while world.core.state.jobs:
         world.tick()
         assert world.now < 6 * STORMY_SECONDS, "jobs are stuck"
