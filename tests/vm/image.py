@@ -16,7 +16,7 @@ from tests.vm.manual import ROOT, install_steps
 SUITE, PYTHON_VERSION = "bookworm", "3.11"
 PACKAGES = [
     *("systemd-sysv", "udev", "dbus", "dbus-user-session", "libpam-systemd", "procps", "linux-image-cloud-amd64"),
-    *("qemu-guest-agent", "pipx", "busybox-static", "docker.io"),
+    *("qemu-guest-agent", "pipx", "busybox-static", "docker.io", "openssh-server"),
     *("podman", "crun", "uidmap", "fuse-overlayfs", "slirp4netns"),
 ]
 HOST_TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "mkfs.ext4": "e2fsprogs"}

@@ -36,7 +36,7 @@ async def _work(client: "AsyncClient", args: argparse.Namespace) -> int:
 def _print(report: "Removed") -> None:
     parts = [f"{report.node}: removed"]
     if report.moved:
-        parts.append(f"job {format_ranges(ranges_of(report.moved))} will run elsewhere")
+        parts.append(f"moved to other nodes: job {format_ranges(ranges_of(report.moved))}")
     if report.cancelled:
-        parts.append(f"job {format_ranges(report.cancelled)} could run only there, and is cancelled")
+        parts.append(f"cancelled, as no other node fits: job {format_ranges(report.cancelled)}")
     print(printable("; ".join([*parts, *report.notes])), flush=True)
