@@ -23,7 +23,10 @@ RESERVE_BYTES = 32 * MIB
 """With less room than this, or than a twentieth of a small disk, the node takes no jobs."""
 PROBE_BYTES = 64 * KIB
 
-_NO_COMMAND = "benchfleet: command not found: this node has only the agent; install all of benchfleet in its place"
+_NO_COMMAND = (
+    "benchfleet: command not found: this node has only the agent; "
+    "add it again with --full, or install all of benchfleet in its place"
+)
 _OVERWRITTEN = ("attempts", "keepers", "scratch", "files", "id", "memory", "unhealthy", "bin/benchfleet")
 
 

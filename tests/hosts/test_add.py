@@ -66,7 +66,8 @@ def test_a_running_local_cluster_takes_in_hosts_upgrades_them_and_lets_them_go(s
         own = cluster.plan().node
         waiting = threads.submit(assert_ran_once, client, own_job)
 
-        added = lines_of(capsys, "add", "gpu1", f"two=gpu2:{sshd.port}", "closed:1", status=1)
+        added = lines_of(capsys, "add", "gpu1", f"two=gpu2:{sshd.port}", "closed:1", own, status=1)
+        assert "this machine's own node" in added[own]["error"]
         assert [added[node]["state"] for node in ("gpu1", "two", "closed")] == ["ready", "ready", None]
         assert "Connection refused" in added["closed"]["error"]
         assert not added["gpu1"]["tunnel"]

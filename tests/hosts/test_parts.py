@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
+from benchfleet import Client
 from benchfleet.client.hosts import packages
 from benchfleet.client.hosts.adding import sharing_gpus
 from benchfleet.client.hosts.carrier import Carrier
@@ -21,6 +22,8 @@ from benchfleet.client.hosts.on_host.service import Service, unit_text
 from benchfleet.client.hosts.session import open_session
 from benchfleet.client.shell_variables import shell_variables
 from benchfleet.jobfile import load_job
+from benchfleet.local.cluster import LocalCluster
+from benchfleet.local.plan import Plan
 from benchfleet_proto.api import GpuView, NodeView
 from benchfleet_proto.errors import BenchfleetError, InputError
 
@@ -153,3 +156,11 @@ def test_what_is_about_this_host_still_goes_to_a_local_cluster_with_other_hosts(
     carried = shell_variables(shell, load_job(["true"]), is_local=True, has_guests=True)
     assert (carried.tuning | carried.visibility, carried.local_tuning) == (shell, ["HF_HOME"])
     assert carried.notices[1] == "not for added hosts, as they are about this one: CUDA_VISIBLE_DEVICES, HF_HOME"
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="ssh is not installed")
+def test_adding_only_this_machines_own_name_says_so_and_starts_nothing():
+    with Client() as client:
+        (report,) = client.add(Plan.new().node.upper())
+    assert "this machine's own node" in report.error
+    assert not LocalCluster().plan()

@@ -1,4 +1,4 @@
-"""`add` and `remove` without root, where a real user manager runs the agent. The laptop is another user of the guest."""
+"""`add` and `remove` without root, under a real user manager. The laptop is another user of the guest."""
 
 import json
 import shlex

@@ -112,7 +112,7 @@ class LocalCluster:
         with self._lock():
             self._upgrade()
             earlier = read_plan(self._plan_file) or Plan.new()
-            self._check_names([earlier.node, *earlier.hosts, *earlier.removed], nodes)
+            self._check_names(earlier.own_names, nodes)
             guests, names = Guests(self.home), own_names()
             plan = msgspec.structs.replace(earlier, tls=True, exposed=earlier.exposed or direct)
             guests.certify(names)

@@ -53,6 +53,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             hosts = {f"sim{number}": shape for number, shape in enumerate(self.simulate, 1)}
         return {node: shape for node, shape in hosts.items() if node not in self.removed}
 
+    @property
+    def own_names(self) -> list[str]:
+        """The names that its own nodes have, or would have after a reset."""
+        return [self.node, *self.hosts, *self.removed]
+
     def changed(self, simulate: Sequence[str], slots: int | None, *, reset: bool) -> "Plan":
         if len(simulate) > MAX_SIMULATED_HOSTS:
             raise InputError(f"the local cluster simulates at most {MAX_SIMULATED_HOSTS} hosts")

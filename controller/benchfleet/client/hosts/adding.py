@@ -69,6 +69,12 @@ async def add_hosts(
     check_agent_flags(choices.get("agent_flags") or ())
     earlier = read_members(authority.folder).nodes
     wanted = {target.node: _chosen(target, earlier.get(target.node), choices) for target in targets}
+    taken, misnamed = authority.taken_names(), []
+    for node in [node for node in wanted if node.lower() in taken]:
+        misnamed.append(_misnamed(node, wanted.pop(node).destination, taken[node.lower()]))
+        on_host(misnamed[-1])
+    if not wanted:
+        return misnamed
     had_logins = set(authority.logins())
     if not isinstance(authority, LocalAuthority):
         await client.nodes()  # A fleet that is not running is left as it is.
@@ -83,7 +89,7 @@ async def add_hosts(
 
             tasks = [asyncio.create_task(add(node)) for node in wanted]
             try:
-                return await asyncio.gather(*tasks)
+                return [*await asyncio.gather(*tasks), *misnamed]
             finally:
                 await stop_tasks(*tasks)
     finally:
@@ -95,6 +101,11 @@ async def add_hosts(
 def check_agent_flags(flags: Sequence[str]) -> None:
     if ours := [flag for flag in flags if flag.partition("=")[0] in _OURS]:
         raise InputError(f"the agent's flags cannot hold {ours[0]}; to name a node, write NAME=HOST")
+
+
+def _misnamed(node: str, host: str, holder: str) -> Added:
+    error = f"{node} is the name of {holder}; give the host another, as in other={host}"
+    return Added(node=node, host=host, ok=False, error=error)
 
 
 def _chosen(target: Target, earlier: Member | None, choices: Choices) -> Member:

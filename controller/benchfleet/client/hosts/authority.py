@@ -14,6 +14,7 @@ from benchfleet.broker.fleet_folder import FleetFolder
 from benchfleet.client.cluster_address import named_cluster
 from benchfleet.local.cluster import LocalCluster
 from benchfleet.local.guests import Guests
+from benchfleet.local.plan import Plan
 from benchfleet_proto import subjects
 from benchfleet_proto.connection import Connection, server_urls
 from benchfleet_proto.credentials import Credentials, read_credentials
@@ -51,6 +52,10 @@ class Authority(abc.ABC):
         """The nodes that have a login which `revoke` can take away."""
 
     @abc.abstractmethod
+    def taken_names(self) -> dict[str, str]:
+        """The names, in lower case, that no added node can have, and what has each."""
+
+    @abc.abstractmethod
     async def grant(self, nodes: Sequence[str], *, direct: bool = True) -> dict[str, Credentials]:
         """Give each node a login unless it has one, with one reload of the broker, and return once they work.
 
@@ -70,6 +75,10 @@ class LocalAuthority(Authority):
 
     def logins(self) -> list[str]:
         return Guests(self.folder).nodes()
+
+    def taken_names(self) -> dict[str, str]:
+        names = (self.local.plan() or Plan.new()).own_names
+        return dict.fromkeys(map(str.lower, names), "this machine's own node, which needs no `add`")
 
     async def grant(self, nodes: Sequence[str], *, direct: bool = True) -> dict[str, Credentials]:
         if await asyncio.to_thread(self.local.admit, nodes, direct=direct) and (plan := self.local.plan()):
@@ -91,6 +100,9 @@ class FleetAuthority(Authority):
 
     def logins(self) -> list[str]:
         return self._files.read().nodes
+
+    def taken_names(self) -> dict[str, str]:
+        return dict.fromkeys(map(str.lower, self._files.read().people), "a person's login")
 
     async def grant(self, nodes: Sequence[str], *, direct: bool = True) -> dict[str, Credentials]:
         with self._files.editing() as fleet:

@@ -35,7 +35,9 @@ def _check_nodes(nodes: Sequence[NodeView], local: bool, added: Collection[str])
     start = "run `benchfleet up`" if local else "start benchfleet-agent there, and look in its log"
     ready = sum(node.state == "ready" for node in nodes)
     if not nodes:
-        yield Finding("nodes", "fail", "no agent has joined, so jobs will wait", start.replace("there", "on a node"))
+        fix = f"{start}, with --reset if this host's node was removed" if local else start.replace("there", "on a node")
+        fix += "; or bring a host in with `benchfleet add HOST`"
+        yield Finding("nodes", "fail", "no agent has joined, so jobs will wait", fix)
     elif ready:
         yield Finding("nodes", "ok", f"{ready} of {len(nodes)} ready")
     else:
