@@ -5,7 +5,7 @@ import shlex
 
 _MAKE_USERS = """
 useradd -m laptop; useradd -m ann; loginctl enable-linger ann
-runuser -l laptop -c 'ssh-keygen -q -t ed25519 -N "" -f .ssh/id_ed25519; ssh-keyscan localhost >.ssh/known_hosts'
+runuser -l laptop -c 'ssh-keygen -q -t ed25519 -N "" -f ~/.ssh/id_ed25519; ssh-keyscan localhost >~/.ssh/known_hosts'
 install -D /home/laptop/.ssh/id_ed25519.pub /home/ann/.ssh/authorized_keys
 """
 _GATED = "touch /tmp/added.started; until [ -e /tmp/added.released ]; do sleep 1; done"
