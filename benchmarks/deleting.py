@@ -1,6 +1,7 @@
 """python -m benchmarks.deleting: how long a job takes from submission to result while many others are deleted.
 
-The floor is the same job on the same cluster before the deletion. It exits with 1 if any took over a second.
+The floor is the same job on the same cluster before the deletion. It exits with 1 if any took over a second, or if
+a file still holds the deleted jobs' command when `delete` ends.
 """
 
 import argparse
@@ -18,8 +19,6 @@ from benchmarks.rig import BENCHFLEET, Rig, memory, percentile, until
 MARKER = "forget-me-not"
 PROBE_PAUSE_SECONDS = 0.2
 IDLE_PROBES = 25
-REWRITE_SECONDS = 150
-"""The broker rewrites half-dead blocks every two minutes."""
 
 
 def probe(rig: Rig, processes: list[psutil.Process], is_over: Callable[[int], bool]) -> tuple[list[float], float]:
@@ -66,11 +65,9 @@ def measure(rig: Rig, args: argparse.Namespace) -> bool:
     for title, seconds, megabytes in (("before", idle, before), ("while deleting", busy, during)):
         times = "".join(f"{1000 * value:>7.0f} ms" for value in (percentile(seconds, 0.5), max(seconds)))
         print(f"{title:<18}{len(seconds):>6}{times}{megabytes:>9.0f} MB")
-    if args.search:
-        with contextlib.suppress(TimeoutError):
-            until(lambda: not holders(rig), REWRITE_SECONDS, every=2)
-        print(f"{len(holders(rig))} files hold their command, {time.monotonic() - ended:.0f} s later")
-    return command.returncode == 0 and max(busy) < 1 and not (args.search and holders(rig))
+    left = holders(rig)
+    print(f"{len(left)} files hold their command")
+    return command.returncode == 0 and max(busy) < 1 and not left
 
 
 def main() -> int:
@@ -78,7 +75,6 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=100_000)
     parser.add_argument("--history", type=int, default=0, help="how many earlier jobs stay")
     parser.add_argument("--run", action="store_true", help="run the jobs, so that they have logs; else cancel them")
-    parser.add_argument("--search", action="store_true", help="then wait until no file holds their command")
     parser.add_argument("--sync", action="store_true", help="set sync_interval: always, as `init` does")
     parser.add_argument("--nats-server")
     args = parser.parse_args()

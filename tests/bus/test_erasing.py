@@ -1,38 +1,31 @@
-"""A long run is not erased message by message. What is only removed must leave the disk all the same."""
+"""A long run is not erased message by message. What is only removed must have left the disk all the same."""
 
 import nats
 import pytest
 
-from benchfleet.bus import erasing, jetstream
+from benchfleet.bus import jetstream
 from benchfleet.bus.appender import Appender
 from benchfleet.bus.erasing import Eraser
 from benchfleet.bus.reader import StreamReader
 from tests.support.broker import Broker, new_nats_server_path
-from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def broker(tmp_path):
-    """It compacts its blocks every 100 ms, and not every two minutes."""
-    server = Broker(tmp_path, "jetstream { sync_interval: 100ms }", new_nats_server_path((2, 11, 7))).start()
+    server = Broker(tmp_path, binary=new_nats_server_path((2, 11, 7))).start()
     yield server
     server.kill()
 
 
-def is_on_disk(broker):
-    try:
-        return any(b"doomed" in block.read_bytes() for block in broker.store.rglob("*.blk"))
-    except FileNotFoundError:
-        return True
-
-
-@pytest.mark.parametrize(("before", "has_unfiltered_consumer"), [(3, False), (40, False), (3, True)])
+@pytest.mark.parametrize(
+    ("before", "count", "after", "has_unfiltered_consumer"),
+    [(3, 300, 3, False), (55, 200, 5, False), (0, 110, 1, False), (1, 110, 0, False), (0, 190, 3, True)],
+)
 async def test_a_long_run_leaves_no_bytes_and_takes_no_other_message(
-    broker, monkeypatch, before, has_unfiltered_consumer
+    broker, before, count, after, has_unfiltered_consumer
 ):
-    monkeypatch.setattr(erasing, "MAX_ALL_ERASED", 10)
-    size, count = (100, 20) if has_unfiltered_consumer else (4000, 600)
-    bodies = [b"others" * size] * before + [b"doomed" * size] * count + [b"others" * size] * 3
+    other, doomed = b"others" * 8000, b"doomed" * 8000
+    bodies = [other] * before + [doomed] * count + [other] * after
     async with await nats.connect(broker.url) as client:
         await jetstream.call(client, "STREAM.CREATE.S", {"name": "S", "subjects": ["benchfleet.s.>"]})
         if has_unfiltered_consumer:
@@ -47,4 +40,4 @@ async def test_a_long_run_leaves_no_bytes_and_takes_no_other_message(
         state = (await client.jetstream().stream_info("S")).state
     assert left == [body for body in bodies if b"others" in body] and state.messages == len(left)
     assert (state.last_seq > len(bodies)) != has_unfiltered_consumer
-    await eventually(lambda: not is_on_disk(broker))
+    assert not any(b"doomed" in block.read_bytes() for block in broker.store.rglob("*.blk"))

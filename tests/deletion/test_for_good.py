@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchfleet import InputError
-from tests.support.broker import Broker, old_nats_server_path
+from tests.support.broker import Broker, BrokerCluster, old_nats_server_path
 from tests.support.cluster import Cluster
 from tests.support.waiting import until
 
@@ -99,6 +99,20 @@ def test_a_server_that_erases_in_place(tmp_path):
         old.client.run(["true"])
         old.client.delete(old.client.run(marked_job() | {"name": "old"}))
         assert holders(tmp_path) == []
+
+
+def test_three_servers_keep_nothing_in_their_replication_logs(tmp_path):
+    with contextlib.closing(Cluster(tmp_path, BrokerCluster(tmp_path / "three").start())) as three:
+        three.add_controller()
+        three.add_agent("n1")
+        three.await_nodes("n1")
+        (kept,) = three.client.run(["echo", "kept"])
+        records = three.client.run(marked_job() | {"name": "three"})
+        assert any("$SYS" in path for path in holders(tmp_path))
+        three.client.delete(records)
+        until(lambda: not holders(tmp_path))  # A follower may be a moment behind.
+        three.client.run(["true"])
+        assert three.client.logs(kept) == b"kept\n" and len(three.stored_results()) == 2
 
 
 def test_no_id_is_used_again_even_if_the_journal_is_lost(cluster):

@@ -2,13 +2,16 @@
 
 A stream is stored in blocks of up to 8 MiB. A purge or a plain removal leaves a message's bytes in its block. An
 *erase* overwrites them: in place up to nats-server 2.11.6, and since then by writing the whole block anew, which takes
-about 20 ms for each message. Those servers also rewrite, within two minutes, any block that is over half dead and is
-not the last. So the middle of a long run of messages is only removed, and enough of both its ends is erased that every
-block which it shares with other messages ends up over half dead.
+about 20 ms for each message. Those servers also compact a block at once if a removal leaves it over half dead, unless
+it is the last block or holds under 2 MiB. So the middle of a long run of messages is only removed, which drops the
+blocks that it fills. Then enough of both its ends is erased to have the blocks that it shares with others compacted.
+
+A replicated stream's messages are in each server's Raft log too, which a server drops once it has grown by 8 MiB.
 """
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
@@ -23,10 +26,12 @@ from benchfleet.plumbing.tasks import paced
 from benchfleet_proto.units import KIB, MIB
 
 BLOCK_BYTES = 8 * MIB
-PADDING = bytes(512 * KIB)
+PADDING = os.urandom(512 * KIB)
+"""Random, since a server compresses what it replicates."""
 PADDINGS_PER_BLOCK = BLOCK_BYTES // len(PADDING) + 1
-MAX_ALL_ERASED = 500
-"""Up to so many messages of a stream are all erased, so that nothing waits for the broker's own rewriting."""
+SMALLEST_COMPACTED_BYTES = 2 * MIB
+MAX_ALL_ERASED = 100
+"""Up to so many messages of a stream are all erased, which is quicker than padding it."""
 REMOVALS_AT_ONCE = 32
 FIRST_TO_REWRITE_BLOCKS = (2, 11, 7)
 FULLEST_SHARE = 0.9
@@ -82,13 +87,18 @@ class Eraser:
 
     async def erase(self) -> None:
         """Erase what has been added. If that is cut short, adding what is left and erasing it finishes the work."""
+        had_messages = self.left > 0
         if self._rewrites_blocks and self.left > MAX_ALL_ERASED:
             await self._remove_middles()
         await self._remove(0, 2**63 - 1, overwrite=True)
-        if self._rewrites_blocks and self._was_cut_short:
-            # A broker that was killed during an erase has removed that message and kept its bytes. If it is in the
-            # last block, and that is under half full, the padding's removal has the block rewritten.
+        # A broker that was killed during an erase has removed that message and kept its bytes. If it is in the last
+        # block, and that is under half full, the padding's removal has the block rewritten.
+        may_be_half_erased = self._rewrites_blocks and self._was_cut_short
+        if may_be_half_erased or ((had_messages or self._was_cut_short) and await self._is_replicated()):
             await self._seal()
+
+    async def _is_replicated(self) -> bool:
+        return bool((await jetstream.stream_info(self._nats, self._stream)).config["num_replicas"] > 1)
 
     @property
     def _rewrites_blocks(self) -> bool:
@@ -100,20 +110,23 @@ class Eraser:
         self.left += self._db.execute("INSERT OR IGNORE INTO doomed VALUES (?, ?)", row).rowcount
 
     async def _remove_middles(self) -> None:
-        margin = await self._margin()
-        long_runs = [run async for run in self._runs() if run.size > 2 * margin and run.last - run.first > 2]
-        if not (long_runs and await self._seal()):
+        long_runs = [run async for run in self._runs() if run.size > SMALLEST_COMPACTED_BYTES]
+        if not long_runs:
             return
-        margin = await self._margin()  # Messages may have come before the seal.
+        is_sealed = await self._seal()
+        state = (await jetstream.stream_info(self._nats, self._stream)).state
+        doomed, largest = self._db.execute("SELECT sum(size), max(size) FROM doomed").fetchone()
+        # The margin must outweigh what stays in its block before its last message goes, which compacts nothing.
+        margin = max(min(state.bytes - doomed, BLOCK_BYTES // 2) + 2 * largest, SMALLEST_COMPACTED_BYTES)
         for run in reversed(long_runs):
-            first, last = (self._end_of_margin(run, margin, order) for order in ("ASC", "DESC"))
-            await self._remove(first + 1, last - 1, overwrite=False)
-
-    async def _margin(self) -> int:
-        """The most that can stay in a block which also holds that much of a run."""
-        (doomed,) = self._db.execute("SELECT sum(size) FROM doomed").fetchone()
-        stored = (await jetstream.stream_info(self._nats, self._stream)).state.bytes
-        return int(min(max(stored - doomed, 0), BLOCK_BYTES // 2))
+            if not is_sealed:
+                after = BLOCK_BYTES
+            elif await jetstream.get_message(self._nats, self._stream, seq=run.last + 1, next_by_subj=">"):
+                after = margin
+            else:
+                after = 0
+            first = self._end_of_margin(run, margin if run.first > state.first_seq else 0, "ASC")
+            await self._remove(first + 1, self._end_of_margin(run, after, "DESC") - 1, overwrite=False)
 
     async def _runs(self) -> AsyncIterator[Run]:
         run = None
