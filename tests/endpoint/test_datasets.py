@@ -103,10 +103,22 @@ def test_a_file_reads_the_same_however_it_was_saved(surveyed, text, saving):
         '["[1] a, b", "{c}"]',
         [{"messages": [{"role": "user", "content": text}]} for text in ("[1] a, b", "{c}")],
         [[{"role": "user", "content": text}] for text in ("[1] a, b", "{c}")],
+        [{"prompt": [{"role": "user", "content": text}]} for text in ("[1] a, b", "{c}")],
+        [{"Conversations": [{"From": "Human ", "Value": text}]} for text in ("[1] a, b", None, "{c}")],
     ],
 )
 def test_prompts_in_any_layout(surveyed, content):
     assert texts_of(surveyed(content)) == [[["[1] a, b"]], [["{c}"]]]
+
+
+@pytest.mark.parametrize("first", ['{"a": 1} is what?', '["b", "a"]: sort it', "Guess my age, output length, or both"])
+def test_a_sentence_is_not_taken_for_json_or_a_header(surveyed, first):
+    assert texts_of(surveyed(f"{first}\nwhy, then\nhow\n")) == [[[first]], [["why, then"]], [["how"]]]
+
+
+def test_messages_are_sent_as_the_api_spells_them(surveyed):
+    [row] = surveyed([{"Messages": [{"Role": "Human", "Content": "a"}], "output_len": 7}]).dataset.rows()
+    assert (row.turns[0].messages, row.turns[0].output_tokens) == ([{"role": "user", "content": "a"}], 7)
 
 
 def test_conversations_are_split_at_their_answers(surveyed):
@@ -152,6 +164,7 @@ def test_smaller_blocks_are_recognised(surveyed):
         (AZURE.partition("\n")[2], "no header names its columns"),
         (AZURE.partition("\n")[0], "it is empty"),
         (SHAREGPT.replace('"value": "more"', '"value": 1'), "line 2: each turn of its conversation needs"),
+        ("// exported today\n" + SHAREGPT, "line 1: it is not valid JSON"),
         (SHAREGPT[:-1], "was it cut short"),
         ([{"prompt": "a"}, {"messages": [{"role": "user"}]}], "line 2: each of its messages needs"),
         ([{"prompt": "a"}, {"title": "b"}], "line 2: it has no prompt"),

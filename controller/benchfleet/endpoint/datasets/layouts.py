@@ -19,6 +19,7 @@ OUTPUT_FIELDS = (
     "responsetokens",
     "generatedtokens",
     "outputtokens",
+    "outputlen",
     "maxtokens",
     "maxcompletiontokens",
 )
@@ -31,6 +32,7 @@ Record = dict[str, Any]
 _SEPARATORS = ",;\t|"
 _TRACE_COLUMNS = frozenset((*INPUT_FIELDS, *OUTPUT_FIELDS[:3]))
 _OBJECT = re.compile(r"""\{\s*["']""")
+_LINE_OF_JSON = re.compile(r"""\{\s*["']|"\w+"\s*:|[][{},]+$""")
 _MESSAGE_LIST = re.compile(r'\[\s*\{\s*"(?:role|content|from)"')
 _ARRAY = re.compile(r'\[\s*(?:\{\s*"|\[\s*\{|"[^\n]*"\s*[,\]]|\]\s*$)')
 _NUMBER_CELL = re.compile(r'\s*"?\d[\d.:/ TZ+-]*"?\s*')
@@ -48,8 +50,7 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
     start = next(pieces)
     pieces, head = itertools.chain([start], pieces), start.split("\n", HEAD_LINES * 10)[: HEAD_LINES * 10]
     filled, start = [line.strip() for line in head if line.strip()][:HEAD_LINES], start.lstrip()
-    is_mostly_objects = sum(bool(_OBJECT.match(line)) for line in filled) * 2 >= max(len(filled), 1)
-    if _ARRAY.match(start) or _OBJECT.match(start) or is_mostly_objects or all(map(_is_json_string, filled)):
+    if _is_json(start, filled):
         values = JsonValues(pieces, in_array=bool(_ARRAY.match(start)) and not _MESSAGE_LIST.match(start))
         return ((line, _record_of(value, line)) for line, value in values)
     if header := _find_header(head):
@@ -62,6 +63,20 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
         )
     lines = enumerate((line.strip().lstrip("\ufeff") for line in lines_of(pieces)), start=1)
     return ((number, {"prompt": line}) for number, line in lines if line)
+
+
+def _is_json(start: str, lines: list[str]) -> bool:
+    """Also true of JSON that is damaged, so that its bad row is named and its lines are not sent as prompts."""
+    if sum(bool(_LINE_OF_JSON.match(line)) for line in lines) * 2 >= len(lines) or all(map(_is_json_string, lines)):
+        return True
+    return bool(_ARRAY.match(start) or _OBJECT.match(start)) and not _is_json_in_a_sentence(lines[0])
+
+
+def _is_json_in_a_sentence(line: str) -> bool:
+    try:
+        return line[json.JSONDecoder().raw_decode(line)[1] :].lstrip(" .,:")[:1].isalpha()
+    except (ValueError, RecursionError):
+        return False
 
 
 def _is_json_string(line: str) -> bool:
@@ -92,9 +107,10 @@ def _find_header(head: list[str]) -> tuple[int, str] | None:
     for above, line in enumerate(head):
         for separator in _SEPARATORS:
             names = [field_name(cell) for cell in line.split(separator, 100)[:100] if len(cell) < 100]
-            # A sentence may start with "Question," too.
+            # A sentence may start with "Question," or mention "output length," too.
             has_prompts = not above and ("prompt" in names or (" " not in line and set(names) & set(PROMPT_FIELDS)))
-            if len(names) > 1 and (has_prompts or _TRACE_COLUMNS.intersection(names)):
+            is_trace = len(set(names) & {"timestamp", *_TRACE_COLUMNS}) > 1
+            if len(names) > 1 and (has_prompts or is_trace):
                 return above, separator
     # A lone column of prompts has no separator, and its commas are text.
     return (0, "\x1f") if head[0].strip(' "').lower() == "prompt" else None

@@ -62,8 +62,8 @@ def read_row(record: Record, reading: Reading) -> Row:
     if "conversations" in record or "conversation" in record:
         messages = _from_sharegpt(record.get("conversations", record.get("conversation")))
         row = Row("conversations", _turns(messages, output, reading))
-    elif "messages" in record:
-        messages = _checked(record["messages"])
+    elif "messages" in record or isinstance(record.get("prompt"), list):
+        messages = _checked(record.get("messages", record.get("prompt")))
         row = Row("messages", _turns(messages, output, reading, whole=reading.turns == 1))
         row.tools = _encodable(record.get("tools"))
     elif name := next(filter(record.__contains__, PROMPT_FIELDS), None):
@@ -165,9 +165,11 @@ def _from_sharegpt(entries: object) -> list[Message]:
         raise BadRow("its conversations are not a list")
     messages: list[Message] = []
     for entry in entries:
-        match entry:
+        match _in_lower_case(entry):
             case {"from": str(speaker), "value": str(text)} | {"role": str(speaker), "content": str(text)}:
-                role = _ROLES.get(speaker.lower())
+                role = _ROLES.get(speaker.strip().lower())
+            case {"from": str(), "value": None}:
+                continue
             case _:
                 raise BadRow("each turn of its conversation needs `from` and `value`, as text")
         previous = messages[-1]["role"] if messages else None
@@ -183,6 +185,7 @@ def _from_sharegpt(entries: object) -> list[Message]:
 def _checked(messages: object) -> list[Message]:
     if not isinstance(messages, list):
         raise BadRow("its messages are not a list")
+    messages = list(map(_in_lower_case, messages))
     for message in messages:
         match message:
             case {"role": str(), "content": str() | list()} | {"role": str(), "content": None, "tool_calls": _}:
@@ -191,7 +194,14 @@ def _checked(messages: object) -> list[Message]:
                 pass
             case _:
                 raise BadRow("each of its messages needs a `role` and a `content`")
+        role = message["role"].strip().lower()
+        message["role"] = _ROLES.get(role, role)
     return messages
+
+
+def _in_lower_case(entry: Any) -> Any:
+    """A message with its fields' names in lower case."""
+    return {name.lower(): field for name, field in entry.items()} if isinstance(entry, dict) else entry
 
 
 def _turns(messages: list[Message], output: int | None, reading: Reading, whole: bool = False) -> list[Turn]:
