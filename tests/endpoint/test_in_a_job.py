@@ -2,7 +2,10 @@
 
 import sys
 
+import pytest
+
 from benchfleet.analysis import compare
+from benchfleet.endpoint.output.as_jobs import read_as_jobs
 from tests.support.records import repeats
 
 
@@ -20,6 +23,17 @@ def test_headers_are_masked_and_compare_notices_another_workload(cluster, server
     assert (b"http_500" in seen, b"hush" in seen, b"hsh" in seen) == (True, False, False)
     [listed] = [one for one in compare([short], [long], ignore=["isl"]).differences if one.what == "workload"]
     assert (listed.base, listed.new) == (short.environment["workload.a"], long.environment["workload.a"])
+
+
+def test_a_job_and_its_results_folder_give_the_same_metrics(cluster, server, results):
+    cluster.add_controller()
+    cluster.add_agent("n1")
+    flags = f"--benchmark-name a --endpoint-url {server.url} --concurrency 1,2 --isl 9 --osl 2 --no-plots".split()
+    command = [sys.executable, "-m", "benchfleet", "endpoint", *flags, "--output-dir", str(results)]
+    [job], [folder] = cluster.client.run({"command": command}), read_as_jobs(results)
+    printed = [(one.name, one.labels, pytest.approx(one.value, rel=1e-6)) for one in job.metrics if one.is_own]
+    assert [(one.name, one.labels, one.value) for one in folder.metrics] == printed
+    assert folder.environment == {"workload.a": job.environment["workload.a"]}
 
 
 def test_another_workload_is_no_pass_and_no_regression():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from benchfleet.analysis.differences import WORKLOAD
 from benchfleet.analysis.dimensions import no_such
 from benchfleet.analysis.filters import named_metrics
 from benchfleet.analysis.findings import LACKING, Comparison, Difference, Finding
@@ -26,8 +27,16 @@ def compare(
     matcher = _matcher(base + new, metrics, ignore)
     if ignore:
         base, new = without_labels([without(side, ignore, ()) for side in (base, new)], ignore)
+    was, now = _benchmarks_in(base), _benchmarks_in(new)
+    if len(was) == len(now) == 1 and was != now:  # as with sweeps, names count only where a side has several
+        base, new = without_labels([base, new], ["benchmark"])
     matcher.add(base, new, {})
     return _judge(matcher, threshold, base + new, matcher.shared_launches())
+
+
+def _benchmarks_in(records: list[JobRecord]) -> set[str]:
+    """A key for each --benchmark-name that these jobs gave to `benchfleet endpoint`."""
+    return {key for record in records for key in record.environment if key.startswith(f"{WORKLOAD}.")}
 
 
 def compare_by(

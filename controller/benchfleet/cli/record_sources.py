@@ -5,10 +5,12 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchfleet.analysis.saved import read_records, without_repeats
 from benchfleet.cli.cluster import SELECTOR_HELP, with_client
+from benchfleet.endpoint.output.as_jobs import holds_levels, read_as_jobs
 from benchfleet_proto.errors import InputError
 from benchfleet_proto.record import JobRecord
 from benchfleet_proto.text import encoding_of
@@ -16,7 +18,7 @@ from benchfleet_proto.text import encoding_of
 if TYPE_CHECKING:
     from benchfleet import AsyncClient
 
-SOURCE_HELP = f"{SELECTOR_HELP}; or a file saved from --json, or - for stdin"
+SOURCE_HELP = f"{SELECTOR_HELP}; or a file saved from --json, a FOLDER/ of `endpoint`, or - for stdin"
 _SAVED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
 
 
@@ -26,7 +28,7 @@ def load(args: argparse.Namespace, *sides: Sequence[str]) -> list[list[JobRecord
         raise InputError("stdin can be read only once; save one side to a file")
     selectors = [[word for word in side if not is_file(word)] for side in sides]
     found = [
-        [record for word in dict.fromkeys(side) if word not in named for record in read_records(word)]
+        [record for word in dict.fromkeys(side) if word not in named for record in _read(word)]
         for side, named in zip(sides, selectors, strict=True)
     ]
 
@@ -38,6 +40,10 @@ def load(args: argparse.Namespace, *sides: Sequence[str]) -> list[list[JobRecord
     if any(selectors):
         with_client(args, fetch)
     return [without_repeats(records) if len(side) > 1 else records for side, records in zip(sides, found, strict=True)]
+
+
+def _read(word: str) -> list[JobRecord]:
+    return read_as_jobs(Path(word)) if word != "-" and holds_levels(Path(word)) else read_records(word)
 
 
 def is_file(word: str) -> bool:

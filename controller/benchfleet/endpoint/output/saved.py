@@ -37,9 +37,7 @@ def summaries_under(root: Path) -> Iterator[Path]:
         raise InputError(f"--plot-only: {root} is not a folder")
     for number, (folder, children, files) in enumerate(os.walk(root.resolve())):
         if number == MAX_FOLDERS_SEARCHED:
-            raise InputError(
-                f"--plot-only: {root} has over {MAX_FOLDERS_SEARCHED} folders; name one nearer the results"
-            )
+            raise InputError(f"{root} has over {MAX_FOLDERS_SEARCHED} folders; name one nearer the results")
         children[:] = [child for child in children if child != EARLIER]
         if SUMMARY in files and LEVEL_FOLDER.fullmatch(os.path.basename(folder)):
             yield Path(folder, SUMMARY)

@@ -1,8 +1,10 @@
 """A level's figures as a table's row, and as a job's metrics."""
 
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 from benchfleet.endpoint.records import Level, Turns
+from benchfleet_proto.record import Metric
 
 _TURN_COLUMNS: dict[str, Callable[[Level | Turns], float | None]] = {
     "TTFT p50": lambda part: part.ttft_ms.p50,
@@ -88,9 +90,16 @@ def _figure(value: float | None) -> str:
 
 
 def metric_lines(level: Level) -> Iterator[str]:
-    """A level's figures as `::metric` lines. They are named as vLLM's results are, where they mean the same."""
-    load = f"{'concurrency' if level.concurrency else 'speed' if level.speed else 'request_rate'}={level.load:g}"
-    figures: list[tuple[str, float | None, str, str]] = [
+    for metric in metrics_of(level):
+        labels = " ".join(f"{key}={value}" for key, value in metric.labels.items())
+        yield f"::metric {metric.name} {metric.value:.7g} {metric.unit} better={metric.better} {labels}"
+
+
+def metrics_of(level: Level) -> Iterator[Metric]:
+    """A level's figures. They are named as vLLM's results are, where they mean the same."""
+    pace = "concurrency" if level.concurrency else "speed" if level.speed else "request_rate"
+    labels = {"benchmark": level.name, pace: f"{level.load:g}"}
+    figures: list[tuple[str, float | None, str, Literal["higher", "lower"]]] = [
         ("output_token_throughput", level.output_tokens_per_s, "tok/s", "higher"),
         ("output_token_throughput_per_gpu", level.output_tokens_per_s_per_gpu, "tok/s", "higher"),
         ("output_token_throughput_per_user", level.output_tokens_per_s_per_user.mean, "tok/s", "higher"),
@@ -112,4 +121,4 @@ def metric_lines(level: Level) -> Iterator[str]:
         figures += [(f"{statistic}_{name}", value, "ms", "lower") for statistic, value in values.items()]
     for name, value, unit, better in figures:
         if value is not None:
-            yield f"::metric {name} {value:.7g} {unit} better={better} benchmark={level.name} {load}"
+            yield Metric(name=name, value=value, unit=unit, better=better, labels=labels)
