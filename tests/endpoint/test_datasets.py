@@ -227,3 +227,8 @@ def test_the_digest_follows_the_workload_and_not_the_load(surveyed):
         [surveyed(None, "--prefix-tokens=9", "--prefixes=2"), surveyed("a", "--osl=9")],
     )
     assert len({other.digest for other in others}) == 16
+
+
+def test_the_digest_covers_rows_that_only_the_fastest_level_reaches(surveyed):
+    flags = "--replay=1,4", "--duration=1s"
+    assert surveyed(MOONCAKE, *flags).digest != surveyed(MOONCAKE.replace(": 40", ": 41"), *flags).digest

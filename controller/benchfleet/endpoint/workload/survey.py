@@ -38,7 +38,9 @@ class Survey:
             self._digest.update(_encode([plan.isl, plan.std, plan.osl]))
         else:
             self._digest.update(_encode(self.dataset.block_tokens))
-            self._read(self.timetable(plan.levels[0]) if plan.pace == "speed" else self.dataset.rows())
+            # Within --duration, the fastest level has the most rows. A search may never get that far.
+            speed = plan.levels[0 if plan.find_max else -1]
+            self._read(self.timetable(speed) if plan.pace == "speed" else self.dataset.rows())
         self.digest = self._digest.hexdigest()[:DIGEST_DIGITS]
 
     def timetable(self, speed: float) -> list[Row]:
