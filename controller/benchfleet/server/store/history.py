@@ -205,7 +205,7 @@ class History:
             )
         if own_names_only:
             raise InputError(
-                f"{word!r} belongs to {submitted.origin.owner}; to reach it all the same, say @{submitted.id}"
+                f"{word!r} belongs to {submitted.origin.owner}; with an admin's login, say @{submitted.id} to reach it"
             )
         return submitted
 
