@@ -87,6 +87,8 @@ def _confirmed() -> bool:
         # A signal that comes just before a blocking read would be seen only after it.
         while not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
             pass
-        return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+        if not (answer := sys.stdin.buffer.readline()).endswith(b"\n"):
+            print(file=sys.stderr)
+        return answer.strip().lower() in (b"y", b"yes")
     finally:
         signal.signal(signal.SIGINT, earlier)
