@@ -61,6 +61,24 @@ def test_a_long_sweep_is_read_a_page_at_a_time(shown, dashboard):
     assert (last["pages"], [job["id"] for job in last["jobs"]]) == (3, list(sweep.ids[200:]))
 
 
+def test_an_open_tab_forgets_what_is_deleted(shown, dashboard):
+    first, second = shown.client.run(["sh", "-c", "echo $((6000 + 66))th; exit 1"], name="leaky", repeat=2)
+
+    def seen(source, **query):
+        dashboard.ask("overview")
+        return dashboard.ask(source, **query)
+
+    until(lambda: "6066th" in str(dashboard.value("job", id=first.id)["log"]))
+    assert dashboard.value("sweep", id=first.submission)["failures"][0]["failed"] == 2
+    shown.client.delete(first, logs_only=True)
+    until(lambda: "6066th" not in str(seen("job", id=first.id)["value"]["log"]), timeout=10)
+    shown.client.delete(second)
+    until(lambda: seen("sweep", id=first.submission)["value"]["failures"][0]["failed"] == 1, timeout=10)
+    shown.client.delete(first)
+    assert "has been deleted" in until(lambda: seen("job", id=first.id)["problem"])
+    assert seen("job", id=first.id)["value"] is None
+
+
 def test_a_port_that_is_taken_is_named(shown, dashboard):
     done = shown.cli("dashboard", "--port", dashboard.port)
     assert (done.returncode, done.stdout) == (2, b"")

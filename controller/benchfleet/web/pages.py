@@ -26,6 +26,7 @@ class Pages:
         self._logs = Logs(client)
         self._histories = Histories(client)
         self._sweeps = Sweeps(client, self._running_jobs)
+        self._deletion_changes = 0
         self._nodes: dict[str, api.NodeView] = {}
         self.sources: dict[str, Callable[[Query], Awaitable[object]]] = {
             "overview": self._overview,
@@ -49,11 +50,16 @@ class Pages:
 
     async def _overview(self, _: Query) -> api.Overview:
         try:
-            return await self._client.overview()
+            overview = await self._client.overview()
         except UnreachableError:
             # The local cluster may come back on another port, which a new connection looks up.
             await self._client.close()
             raise
+        earlier, self._deletion_changes = self._deletion_changes, overview.deletion_changes
+        if earlier != overview.deletion_changes:
+            self._histories, self._sweeps = Histories(self._client), Sweeps(self._client, self._running_jobs)
+            await self._logs.close()
+        return overview
 
     async def _fleet(self, _: Query) -> object:
         nodes = await self._client.nodes()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from benchfleet.plumbing.tasks import stop_tasks
-from benchfleet_proto.errors import BenchfleetError
+from benchfleet_proto.errors import BenchfleetError, InputError
 
 FRESH_SECONDS = 1.0
 REST_FACTOR = 8
@@ -78,6 +78,8 @@ async def _refresh(reading: _Reading, fetch: Callable[[], Awaitable[object]], fr
         reading.value = msgspec.json.encode(await fetch())
     except BenchfleetError as error:
         reading.problem, reading.due = str(error), time.monotonic() + FRESH_SECONDS
+        if isinstance(error, InputError):  # What was read has gone, as a deleted job has.
+            reading.value = b"null"
         return
     reading.read_at, reading.problem = time.monotonic(), None
     rest = min(REST_FACTOR * (reading.read_at - reading.asked_at), MAX_REST_SECONDS)

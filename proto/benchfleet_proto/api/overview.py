@@ -52,6 +52,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     sweeps: list[SweepProgress]
     """The latest submissions, and the oldest that are unfinished."""
     unfinished_sweeps: int
+    deletion_changes: int = 0
+    """Grows when a deletion begins or ends, after which nothing that was read earlier may be shown."""
 
 
 class ListSweeps(Request, frozen=True, kw_only=True):

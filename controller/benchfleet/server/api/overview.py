@@ -56,6 +56,7 @@ class Overviews:
             line_count=len(state.queue.lines),
             sweeps=self._progress_of(self._shown[number] for number in sorted(self._shown, reverse=True)),
             unfinished_sweeps=len(unfinished),
+            deletion_changes=self._index.deleted.changes,
         )
 
     def sweeps_before(self, before: int | None) -> list[api.SweepProgress]:

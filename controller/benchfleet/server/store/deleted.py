@@ -21,6 +21,8 @@ class Deleted:
         """The jobs whose output has been deleted, with or without their records."""
         self.submissions = ranges.merged(span for one in every for span in one.submissions)
         self.pending = [deletion for deletion, is_done in deletions if not is_done]
+        self.changes = 2 * len(every) - len(self.pending)
+        """How many times a deletion has begun or ended."""
         self._names = {digest: submission for one in every for digest, submission in one.names.items()}
 
     @property
