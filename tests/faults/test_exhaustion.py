@@ -171,7 +171,7 @@ def test_the_oldest_logs_make_room_but_not_for_a_large_one(cluster):
     assert {len(cluster.client.logs(record.id)) for record in old} == {229_000}
 
     new = cluster.client.run(ordinary, repeat=30)
-    with pytest.raises(BenchfleetError, match="old logs are purged"):
+    with pytest.raises(BenchfleetError, match="purged when their room ran out"):
         cluster.client.logs(old[0].id)
     assert len(cluster.client.logs(new[-1].id)) == 229_000
     assert not any(record.warnings for record in new)

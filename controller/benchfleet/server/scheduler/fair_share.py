@@ -59,7 +59,7 @@ class FairShare:
         for holder in holders:
             has_risen = holder in moved and any(now > before for before, now in counts[holder])
             for rival in waiting if has_risen else fallen:
-                if (rival is not holder or rival.senior) and _has_gained(counts[rival], counts[holder]):
+                if (rival is not holder or _senior_may_overtake(holder)) and _has_gained(counts[rival], counts[holder]):
                     self._reopen(holder.reserving)
                     break
 
@@ -95,6 +95,12 @@ class FairShare:
                 self._holdings.note_move(holding)
                 holding.against_senior = 0
         self._watch(holding)
+
+
+def _senior_may_overtake(holding: Holding) -> bool:
+    """Whether a line of the owner's own has reserved with an earlier ticket. The senior outranks the others already."""
+    senior = holding.senior
+    return senior is not None and any((line.ticket or 0) < (senior.ticket or 0) for line in holding.reserving)
 
 
 def _has_gained(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> bool:
