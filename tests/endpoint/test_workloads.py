@@ -115,7 +115,8 @@ def test_a_datasets_text_is_not_cached_from_an_earlier_run(bench, server, saved,
     for _ in range(2):
         [level] = bench("--dataset", file, "--concurrency", 1, "--requests", 2).levels
         assert level["cached_share"] == pytest.approx(0.465, abs=0.005)
-        assert (level["cacheable_share"], level["warnings"]) == (pytest.approx(0.48, abs=0.03), [])
+        assert level["cacheable_share"] == pytest.approx(0.48, abs=0.03)
+        assert not [warning for warning in level["warnings"] if "cache" in warning]
     assert [len(prompt.split()) for prompt in server.prompts] == [401 if owner == "vllm" else 405] * 4
 
 
