@@ -115,5 +115,6 @@ def test_a_fleet_from_init_takes_an_allocation_and_remove_waits_for_its_job(flee
 
 
 def test_a_job_that_slurm_would_never_start_is_not_left_pending(fleet, slurm):
-    assert "(PartitionTimeLimit)" in fleet("add", "--slurm", "-p urgent -t 60", status=1).stdout
+    # Slurm gives PartitionConfig or PartitionTimeLimit, from one run to the next.
+    assert "never start it (Partition" in fleet("add", "--slurm", "-p urgent -t 60", status=1).stdout
     assert slurm.jobs() == {} and fleet.logins() == []
