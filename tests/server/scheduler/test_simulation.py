@@ -300,7 +300,7 @@ def visible(state):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 120, 151])
 def test_every_acknowledged_job_gets_one_result_and_no_gpu_is_given_twice(seed):
     world = World(seed)
     while world.now < STORMY_SECONDS:

@@ -59,7 +59,7 @@ class FairShare:
         for holder in holders:
             has_risen = holder in moved and any(now > before for before, now in counts[holder])
             for rival in waiting if has_risen else fallen:
-                if (rival is not holder or _senior_may_overtake(holder)) and _has_gained(counts[rival], counts[holder]):
+                if (rival is not holder or _own_lines_may_swap(holder)) and _has_gained(counts[rival], counts[holder]):
                     self._reopen(holder.reserving)
                     break
 
@@ -97,10 +97,15 @@ class FairShare:
         self._watch(holding)
 
 
-def _senior_may_overtake(holding: Holding) -> bool:
-    """Whether a line of the owner's own has reserved with an earlier ticket. The senior outranks the others already."""
-    senior = holding.senior
-    return senior is not None and any((line.ticket or 0) < (senior.ticket or 0) for line in holding.reserving)
+def _own_lines_may_swap(holding: Holding) -> bool:
+    """Whether the senior and another line of its owner's can have changed rank where it matters.
+
+    The senior goes first unless as many GPUs count against it as against the others, and then the earlier ticket does.
+    """
+    if (senior := holding.senior) is None:
+        return False
+    may_be_overtaken = bool(senior.reserved) and holding.gpus == holding.against_senior
+    return may_be_overtaken or any((line.ticket or 0) < (senior.ticket or 0) for line in holding.reserving)
 
 
 def _has_gained(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> bool:
