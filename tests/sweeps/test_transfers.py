@@ -239,6 +239,8 @@ def test_full_stores_drop_the_oldest_but_not_what_jobs_need(cluster):
     last = job(3)
     cluster.client.resume("later")
     assert [record.state for record in cluster.client.wait(waiting, last)] == ["succeeded"] * 2
+    # The controller makes room a moment after the stream has filled.
+    until(lambda: cluster.cli("artifacts", first.submission).returncode)
     done = cluster.cli("artifacts", first.submission)
     assert done.returncode == 1 and b"no longer stored" in done.stderr
 
