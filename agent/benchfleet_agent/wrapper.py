@@ -49,9 +49,14 @@ def settings_script(entry: Entry) -> str:
     lines = [
         f"unset {name}" if value is None else f"export {name}={quote(value)}"
         for name, value in (entry.variables | entry.secrets).items()
-        if name.isascii() and name.isidentifier()
+        if is_identifier(name)
     ]
     return "\n".join([*lines, *_entry_lines(entry, "container")])
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a shell can have a variable of this name."""
+    return name.isascii() and name.isidentifier()
 
 
 def mark_line(mark: str) -> str:

@@ -3,8 +3,9 @@
 import shlex
 from dataclasses import dataclass
 
-from benchfleet_agent.by_hand.words import Words, is_identifier
+from benchfleet_agent.by_hand.words import Words
 from benchfleet_agent.keeper.protocol import Variables
+from benchfleet_agent.wrapper import is_identifier
 from benchfleet_proto.spec import Step
 
 _SEND_SECRETS = r"""

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 
+from benchfleet_agent.wrapper import is_identifier
 from benchfleet_proto.masking import masked
 from benchfleet_proto.secrecy import decoded
 
@@ -36,8 +37,3 @@ class Words:
         value = decoded(secret)
         name = self.secret_names.setdefault(value, self._holders.get(value) or f"SECRET_{len(self.secret_names) + 1}")
         return f"\0{name}\0".encode()
-
-
-def is_identifier(name: str) -> bool:
-    """Whether a shell can have a variable of this name."""
-    return name.isascii() and name.isidentifier()

@@ -52,7 +52,8 @@ def find_stragglers(cells: Iterable[Cell]) -> list[Straggler]:
     """Find each GPU, node or switch, and each metric, in which it lags like hardware. The worst comes first."""
     pinned = [cell for cell in cells if "node" in cell.params]
     pairs = [cell for cell in pinned if _ends(cell)]
-    singles = _fleets(cell for cell in pinned if not _ends(cell))
+    paired = set(pairs)
+    singles = _fleets(cell for cell in pinned if cell not in paired)
     found = [straggler for fleet in singles if len(fleet) > MIN_PEERS for straggler in _behind(fleet)]
     failing = list(_failing(pairs))
     explained = {cell for straggler in failing for cell in straggler.pairs}

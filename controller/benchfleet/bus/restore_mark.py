@@ -43,10 +43,8 @@ async def read_mark(nats: Client) -> RestoreMark | None:
 
 
 async def write_mark(nats: Client, mark: RestoreMark, reserving: int = NO_LIMIT) -> None:
-    name, settings = (
-        subjects.RESTORE_STREAM,
-        {"description": msgspec.json.encode(mark).decode(), "max_bytes": reserving},
-    )
+    name = subjects.RESTORE_STREAM
+    settings = {"description": msgspec.json.encode(mark).decode(), "max_bytes": reserving}
     if await read_mark(nats) is None:
         await create_stream(nats, name, settings, None)
     else:

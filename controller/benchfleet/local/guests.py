@@ -39,9 +39,9 @@ class Guests:
 
     def admit(self, nodes: Sequence[str], servers: str) -> None:
         """Write each node's credentials for these URLs. A node that is there already keeps its password."""
-        known = {user.node: user for user in self.users()}
+        known, ca = {user.node: user for user in self.users()}, self.authority()
         for node in nodes:
-            credentials = (known.get(node) or new_user("agent", node)).credentials(servers, self.authority())
+            credentials = (known.get(node) or new_user("agent", node)).credentials(servers, ca)
             write_private(private_folder(self._logins) / f"{node}.toml", credentials_text(credentials))
 
     def revoke(self, nodes: Sequence[str]) -> None:

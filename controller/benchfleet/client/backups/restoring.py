@@ -99,14 +99,15 @@ async def _await_controller(channel: Channel, notice: Callable[[str], None]) -> 
 
 async def _refuse_without_room(nats: Client, mark: RestoreMark, backup: Backup) -> None:
     """NATS tells whether it has room only by refusing to reserve it."""
+    needed = backup.stored_bytes * 9 // 8
     try:
-        await write_mark(nats, mark, reserving=backup.stored_bytes * 9 // 8)
+        await write_mark(nats, mark, reserving=needed)
     except JetStreamError as error:
         if not jetstream.lacks_room(error):
             raise
         await remove_mark(nats)
         fix = "free its disk, or raise its max_file_store (`init --store-size`)"
-        raise InputError(f"the broker has no room for {format_size(backup.stored_bytes * 9 // 8)}; {fix}") from error
+        raise InputError(f"the broker has no room for {format_size(needed)}; {fix}") from error
     await write_mark(nats, mark)
 
 
@@ -137,7 +138,7 @@ async def _fill(nats: Client, backup: Backup, present: list[Consumer], notice: C
 
 
 async def _last_spec(nats: Client) -> int:
-    """A number that changes with each submission."""
+    """The last sequence of the specs stream. Later submissions are stored after it."""
     with contextlib.suppress(JetStreamError):
         return (await jetstream.stream_info(nats, subjects.SPECS_STREAM)).state.last_seq
     return -1

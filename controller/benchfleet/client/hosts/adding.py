@@ -254,8 +254,7 @@ class _Adder:
         while True:
             nodes = await self._roster.look()
             view = nodes.get(report.node)
-            is_heard = view and view.state != "lost"
-            if view and is_heard and (view.protocol == PROTOCOL or time.monotonic() > deadline):
+            if view and view.state != "lost" and (view.protocol == PROTOCOL or time.monotonic() > deadline):
                 break
             if time.monotonic() > deadline:
                 raise BenchfleetError(

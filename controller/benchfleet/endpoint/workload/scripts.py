@@ -65,10 +65,10 @@ class Workload:
             self._read(min(load.requests, load.rate * load.seconds * 1.1 + 100))
         else:
             self._read(load.requests if load.seconds == math.inf else min(load.requests, ROWS_AHEAD))
+        if not count:
+            return
         turns = (turn for _, row in self._ahead for turn in row.turns if not turn.output_tokens)
         for turn in itertools.islice(turns, MAX_ANSWERS_COUNTED):
-            if not count:
-                return
             turn.output_tokens = max(await count(turn.recorded_answer), 1)
             self._counted += turn.output_tokens
             self._estimated += estimated(turn.recorded_answer)

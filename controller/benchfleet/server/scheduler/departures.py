@@ -68,7 +68,7 @@ def forget(
 
     waiting = {job for line in state.queue.lines.values() if is_stranded(line.need) for job in line.jobs}
     waiting |= {job.id for job in state.retried.values() if not job.attempt and is_stranded(job.need)}
-    if stranded := ranges.ranges_of(sorted(waiting)):
+    if stranded := ranges.ranges_of(waiting):
         context.decide(facts.JobsEnded(stranded, facts.Ending("cancelled", context.time, retries.stranded(reason))))
     return stranded
 

@@ -101,7 +101,7 @@ class History:
     async def until_published(self) -> None:
         """Wait until the index has every result and submission that has been decided so far."""
         for backlog in (self._state.results, self._state.specs):
-            decided = backlog.stored + len(backlog.items)
+            decided = backlog.decided
             while backlog.stored < decided:
                 await asyncio.sleep(PUBLISH_WAIT_SECONDS)
 

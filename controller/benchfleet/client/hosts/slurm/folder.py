@@ -61,8 +61,8 @@ class AllocationFolder:
         self.secrets = home / "slurm" / "secrets"
 
     def create(self) -> None:
-        private_folder(self.path.parent.parent)
-        private_folder(private_folder(self.path.parent) / self.path.name)
+        for folder in (self.path.parent.parent, self.path.parent, self.path):
+            private_folder(folder)
 
     def script(self, agent_flags: Sequence[str]) -> str:
         flags = shlex.join([f"--secrets-dir={self.secrets}", *agent_flags])
